@@ -1,0 +1,83 @@
+"""fedloom: a federated-learning simulator in plain Python."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fedloom.backend import prefer_jax
+from fedloom.errors import FedloomError, FedloomWarning
+
+if TYPE_CHECKING:
+    from fedloom import aggregate, algorithms, augment, datasets, generative, metrics, optim, partition
+    from fedloom.data.adapters import from_dataset
+    from fedloom.data.examples import Examples
+    from fedloom.data.federation import Federation
+    from fedloom.data.files import from_files
+    from fedloom.data.images import from_image_folder
+    from fedloom.data.memory import from_arrays, from_clients, from_function
+    from fedloom.data.standardize import Standardize
+    from fedloom.data.table import from_table
+    from fedloom.engines.model import Model
+    from fedloom.formats.load import load
+    from fedloom.simulation import Run, Simulation, State
+
+prefer_jax()
+
+# Names load on first use, so that importing fedloom loads no framework.
+_ROOMS = ("aggregate", "algorithms", "augment", "datasets", "generative", "metrics", "optim", "partition")
+_HOMES = {
+    "Examples": "data.examples",
+    "Federation": "data.federation",
+    "Model": "engines.model",
+    "Run": "simulation",
+    "Simulation": "simulation",
+    "Standardize": "data.standardize",
+    "State": "simulation",
+    "from_arrays": "data.memory",
+    "from_clients": "data.memory",
+    "from_dataset": "data.adapters",
+    "from_files": "data.files",
+    "from_function": "data.memory",
+    "from_image_folder": "data.images",
+    "from_table": "data.table",
+    "load": "formats.load",
+}
+
+__all__ = [
+    "Examples",
+    "Federation",
+    "FedloomError",
+    "FedloomWarning",
+    "Model",
+    "Run",
+    "Simulation",
+    "Standardize",
+    "State",
+    "aggregate",
+    "algorithms",
+    "augment",
+    "datasets",
+    "from_arrays",
+    "from_clients",
+    "from_dataset",
+    "from_files",
+    "from_function",
+    "from_image_folder",
+    "from_table",
+    "generative",
+    "load",
+    "metrics",
+    "optim",
+    "partition",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ROOMS:
+        return import_module(f"fedloom.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"fedloom.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fedloom' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The `fedloom` command: arguments in, text out."""

@@ -1,0 +1,1 @@
+"""Clients as dicts of NumPy arrays, and the ways to get them."""

@@ -1,0 +1,1 @@
+"""The files that clients are kept in: our own store, and other tools' formats."""

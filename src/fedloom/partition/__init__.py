@@ -1,0 +1,1 @@
+"""Ways to deal one data set out to clients."""
