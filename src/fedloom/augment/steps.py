@@ -21,6 +21,8 @@ class Context:
     """The column that holds the labels."""
     num_classes: int | None = None
     """How many classes there are in all, where that is known. A client may have fewer."""
+    inputs: tuple[str, ...] = ("x",)
+    """The columns that the model reads. The first is the one that a built-in step works on by default."""
 
 
 Transform: TypeAlias = Callable[[Examples, Context], Examples]

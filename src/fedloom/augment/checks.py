@@ -1,0 +1,142 @@
+"""What a step returns is checked before anything trains on it."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from fedloom.augment.steps import Context
+from fedloom.data.examples import SYNTHETIC, Array, Examples, as_examples, count_rows, take
+from fedloom.errors import DataError, FedloomError, FedloomWarning, UserCodeError, quoted, user_code
+
+_PREPROCESS = "If it resizes, casts or normalises, move that to fl.Model(preprocess=...), so that evaluation gets it too."
+
+
+@contextmanager
+def running(where: str) -> Iterator[None]:
+    """Begin any error with `where`. Ours keep their kind; any other becomes a `UserCodeError`."""
+    try:
+        yield
+    except UserCodeError:
+        raise
+    except FedloomError as error:
+        raise type(error)(f"{where}: {error}") from error.__cause__
+    except Exception:
+        with user_code(where):
+            raise
+
+
+def check_added(result: object, given: Examples, context: Context, where: str) -> Examples:
+    """An adder's rows in the types of the client's own, marked as synthetic."""
+    if isinstance(result, Mapping) and not result:
+        return take(given, slice(0))
+    rows = _columns(result, given, where)
+    if not count_rows(rows):
+        return take(given, slice(0))
+    rows = {name: _like(given[name], column, name, context, where) for name, column in rows.items()}
+    return rows | {SYNTHETIC: np.ones(count_rows(rows), bool)}
+
+
+def check_transformed(result: object, given: Examples, context: Context, where: str) -> Examples:
+    """A transform's batch in the types of the batch that it was given."""
+    rows = _columns(result, given, where)
+    if count_rows(rows) != count_rows(given):
+        raise DataError(
+            f"{where} returned {count_rows(rows)} rows for a batch of {count_rows(given)}. A transform keeps "
+            "the number of rows. To add rows, use fl.augment.Add; to drop some, clients.map."
+        )
+    for name, column in rows.items():
+        old = given[name]
+        if name == context.label and _are_softened(old, column, context):
+            old = np.zeros((0, *column.shape[1:]), np.float32)
+        rows[name] = _like(old, column, name, context, where)
+    return given | rows
+
+
+def warn_if_normalised(before: Examples, after: Examples, context: Context, where: str) -> None:
+    """A normalisation of floats keeps their shape and type, so only the values give it away."""
+    for name in context.inputs:
+        if name not in before or before[name].dtype.kind != "f":
+            continue
+        old, new = (rows[name].ravel()[:100_000].astype(np.float64) for rows in (before, after))
+        if old.size < 16 or not np.isfinite(old + new).all() or not old.std() or not new.std():
+            continue
+        gain = new.std() / old.std()
+        centred = gain > 1.9 and new.min() < 0 <= old.min()
+        if (centred or not 1 / 20 < gain < 20) and np.corrcoef(old, new)[0, 1] > 0.98:
+            warnings.warn(
+                f"{where} took {quoted(name)} from {old.min():.3g}..{old.max():.3g} to "
+                f"{new.min():.3g}..{new.max():.3g}. {_PREPROCESS}",
+                FedloomWarning,
+                stacklevel=2,
+            )
+
+
+def _columns(result: object, given: Examples, where: str) -> Examples:
+    """The result's columns in the order of the given ones. The marks are not a step's to set."""
+    if result is None:
+        raise DataError(f"{where} returned None. It has to return a dict of columns: is a `return` missing?")
+    if isinstance(result, Mapping):
+        result = {name: column for name, column in result.items() if name != SYNTHETIC}
+    with running(where):
+        rows = as_examples(result, "its result")
+    names = [name for name in given if name != SYNTHETIC]
+    if rows.keys() != set(names):
+        raise DataError(
+            f"{where} returned the columns {', '.join(map(quoted, rows)) or '(none)'} but was given "
+            f"{', '.join(map(quoted, names))}. Return every column, changed or not, and no other."
+        )
+    return {name: rows[name] for name in names}
+
+
+def _are_softened(old: Array, new: Array, context: Context) -> bool:
+    were_ids = old.dtype.kind in "iub" and old.shape[1:] in ((), (1,))
+    return were_ids and new.dtype.kind == "f" and new.shape[1:] == (context.num_classes,)
+
+
+def _like(old: Array, new: Array, name: str, context: Context, where: str) -> Array:
+    """`new` in the type of `old`, where that loses nothing but a float's last digits."""
+    if new.dtype == old.dtype and new.shape == old.shape and new.dtype.kind in "iub" and (new == old).all():
+        return new
+    returned = f"{where} returned {quoted(name)}"
+    mend = "Keep the labels' shape and type." if name == context.label else _PREPROCESS
+    if new.shape[1:] != old.shape[1:]:
+        raise DataError(f"{returned} with rows of shape {new.shape[1:]}, not {old.shape[1:]}. {mend}")
+    if old.dtype.kind in "OUS" and new.dtype.kind in "OUS":
+        return new.astype(object) if old.dtype == object else new
+    if name == context.label and old.dtype.kind in "iu" and new.dtype.kind in "iu":
+        _check_labels(old, new, context, where)
+    if new.dtype != old.dtype:
+        floats = old.dtype.kind == "f" and new.dtype.kind in ("fiub" if name == context.label else "f")
+        integers = old.dtype.kind in "iub" and new.dtype.kind in "iub"
+        with np.errstate(over="ignore"):
+            cast = new.astype(old.dtype) if floats or integers else None
+        if cast is None or (integers and not np.array_equal(cast, new)):
+            raise DataError(f"{returned} as {new.dtype}, but was given {old.dtype}. {mend}")
+        new = cast
+    if new.dtype.kind == "f" and not np.isfinite(new).all():
+        _check_missing(old, new, returned)
+    return new
+
+
+def _check_missing(old: Array, new: Array, returned: str) -> None:
+    """A table may come with gaps, and a step may pass those on, but only in the features that had them."""
+    for word, find in (("NaN", np.isnan), ("infinite values", np.isinf)):
+        had = find(old).any(axis=0 if old.ndim == 2 else None)
+        if (find(new) & ~had).any():
+            raise DataError(
+                f"{returned} with {word}, where its input had none. Look for a division by zero, a logarithm "
+                "or an overflow."
+            )
+
+
+def _check_labels(old: Array, new: Array, context: Context, where: str) -> None:
+    classes = context.num_classes
+    outside = new[(new < 0) | (new >= classes)] if classes else new[new < 0]
+    unknown = np.setdiff1d(outside, old) if outside.size else outside
+    if unknown.size:
+        known = f"The classes are 0 to {classes - 1}" if classes else "Classes count from 0"
+        raise DataError(
+            f"{where} returned the unknown label {unknown[0]} in {quoted(context.label)}. {known}."
+        )

@@ -1,0 +1,121 @@
+"""A list of steps as a simulation runs it: a client's adders, then its batches' transforms."""
+
+from collections.abc import Container, Iterable, Sequence
+
+import numpy as np
+
+from fedloom import seeds
+from fedloom.augment.checks import check_added, check_transformed, running, warn_if_normalised
+from fedloom.augment.schedule import Scheduled, schedule
+from fedloom.augment.steps import Adder, Context
+from fedloom.data.examples import SYNTHETIC, Array, Examples, concatenate, copy, count_rows, take
+from fedloom.errors import DataError, SettingError, quoted, whole_number
+
+
+class Pipeline:
+    """Runs steps for a client in a round. Each step draws from a stream of its own."""
+
+    def __init__(
+        self,
+        steps: Iterable[object],
+        seed: int,
+        *,
+        label: str = "y",
+        num_classes: int | None = None,
+        inputs: Sequence[str] = ("x",),
+    ) -> None:
+        self.steps = schedule(steps)
+        self.seed = whole_number("seed", seed, 0)
+        self.label = label
+        self.num_classes = num_classes
+        self.inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
+        self._adders = [each for each in self.steps if isinstance(each.step, Adder)]
+        transforms = [each for each in self.steps if not isinstance(each.step, Adder)]
+        self._fixed = [each for each in transforms if each.once]
+        self._fresh = [each for each in transforms if not each.once]
+        self._tried: set[str] = set()
+
+    @property
+    def adds(self) -> bool:
+        """Whether `add` has anything to do."""
+        return bool(self._adders or self._fixed)
+
+    @property
+    def transforms(self) -> bool:
+        """Whether `transform` has anything to do."""
+        return bool(self._fresh)
+
+    def check_clients(self, clients: Container[str]) -> None:
+        """Refuse an `Only` that names a client who does not exist, and so would do nothing."""
+        for each in self.steps:
+            for limit in each.limits:
+                for client_id in limit.clients if isinstance(limit.clients, tuple) else ():
+                    if client_id not in clients:
+                        raise SettingError(f"Only({each.name}): there is no client {quoted(client_id)}.")
+
+    def add(self, examples: Examples, client_id: str, round: int) -> Examples:
+        """The client's rows, then the added ones, with the `synthetic` column. `examples` is left alone."""
+        marks = examples.get(SYNTHETIC, np.zeros(count_rows(examples), bool))
+        if marks.dtype != bool or marks.ndim != 1:
+            raise DataError(
+                f"client {quoted(client_id)}: the column {quoted(SYNTHETIC)} is kept for marking added rows, "
+                f"one bool a row, but holds {marks.dtype}. Rename it with clients.map."
+            )
+        rows = examples | {SYNTHETIC: marks}
+        for each in self._adders:
+            if each.runs(client_id, round):
+                context, where = self._context(each, client_id, round), _where(each, client_id, round)
+                with running(where):
+                    extra = each.step(copy(rows), context)
+                rows = concatenate([rows, check_added(extra, rows, context, where)])
+        if self._fixed:
+            rows = self._run(self._fixed, copy(rows), [count_rows(rows)], client_id, round, 0)
+        return rows
+
+    def transform(
+        self, rows: Examples, lengths: Sequence[int] | Array, client_id: str, round: int, first_step: int = 0
+    ) -> Examples:
+        """Transform batches that lie end to end, `lengths[i]` rows in batch i. It may write to `rows`."""
+        return self._run(self._fresh, rows, lengths, client_id, round, first_step)
+
+    def _run(
+        self,
+        steps: list[Scheduled],
+        rows: Examples,
+        lengths: Sequence[int] | Array,
+        client_id: str,
+        round: int,
+        first_step: int,
+    ) -> Examples:
+        if not count_rows(rows):
+            return rows
+        for each in steps:
+            if each.runs(client_id, round):
+                context = self._context(each, client_id, round, first_step)
+                rows = self._each_batch(each, rows, lengths, context, _where(each, client_id, round))
+        return rows
+
+    def _each_batch(
+        self, each: Scheduled, rows: Examples, lengths: Sequence[int] | Array, context: Context, where: str
+    ) -> Examples:
+        done = []
+        for end, length in zip(np.cumsum(lengths), lengths, strict=True):
+            batch = take(rows, slice(end - length, end))
+            with running(where):
+                result = each.step(copy(batch), context)
+            done.append(copy(check_transformed(result, batch, context, where)))
+            if each.stream not in self._tried:
+                self._tried.add(each.stream)
+                warn_if_normalised(batch, done[0], context, where)
+        if len({batch[self.label].shape[1:] for batch in done if self.label in batch}) > 1:
+            raise DataError(f"{where} returned soft labels for some batches only. Return them for all.")
+        return concatenate(done)
+
+    def _context(self, each: Scheduled, client_id: str, round: int, first_step: int = 0) -> Context:
+        round = 0 if each.once else round
+        rng = seeds.rng(self.seed, f"{each.stream}/{first_step}", round, client_id)
+        return Context(client_id, round, rng, self.label, self.num_classes, self.inputs)
+
+
+def _where(each: Scheduled, client_id: str, round: int) -> str:
+    return f"client {quoted(client_id)}, round {round}: step {each.name}"

@@ -1,0 +1,75 @@
+"""A federation as augmentation leaves it, to look at or to save."""
+
+from collections.abc import Iterable, Sequence
+
+from fedloom.augment.pipeline import Pipeline
+from fedloom.data.examples import Examples, copy, count_rows
+from fedloom.data.federation import Federation
+from fedloom.data.source import Source
+from fedloom.errors import SettingError, whole_number
+
+
+def apply(
+    clients: Federation,
+    steps: Iterable[object],
+    seed: int = 0,
+    round: int = 0,
+    *,
+    label: str = "y",
+    inputs: str | Sequence[str] = "x",
+    num_classes: int | None = None,
+) -> Federation:
+    """The clients with their added rows, as in training, and one draw of the transforms.
+
+    A boolean `synthetic` column marks the added rows. `label` and `inputs` are the model's `target` and
+    `inputs`. `num_classes` defaults to the number of `clients.classes`; without those, steps that may
+    need it have every client's labels read once.
+    """
+    if not isinstance(clients, Federation):
+        raise SettingError(
+            f"apply needs a federation, not {type(clients).__name__}. Make one with fl.from_clients, or use "
+            "fl.augment.Augmenter for bare images."
+        )
+    if num_classes is not None:
+        whole_number("num_classes", num_classes)
+    elif clients.classes is not None and label == "y":
+        num_classes = len(clients.classes)
+    pipeline = Pipeline(steps, seed, label=label, num_classes=num_classes, inputs=inputs)
+    pipeline.check_clients(clients)
+    source = _Augmented(clients, pipeline, whole_number("round", round, 0))
+    return Federation(source, classes=clients.classes, encoding=clients.encoding)
+
+
+class _Augmented(Source):
+    def __init__(self, clients: Federation, pipeline: Pipeline, round: int) -> None:
+        self._clients = clients
+        self._pipeline = pipeline
+        self._round = round
+        self._uncounted = pipeline.num_classes is None and bool(pipeline.steps)
+
+    @property
+    def ids(self) -> Sequence[str]:
+        return self._clients.client_ids
+
+    def read(self, client_id: str) -> Examples:
+        if self._uncounted:
+            self._pipeline.num_classes = _count_classes(self._clients, self._pipeline.label)
+            self._uncounted = False
+        rows = copy(self._pipeline.add(self._clients.peek(client_id), client_id, self._round))
+        return self._pipeline.transform(rows, [count_rows(rows)], client_id, self._round)
+
+    def size(self, client_id: str) -> int | None:
+        return None if self._pipeline.adds else self._clients.source.size(client_id)
+
+
+def _count_classes(clients: Federation, label: str) -> int | None:
+    """One more than the largest label, where the labels are class ids."""
+    largest = -1
+    for client_id in clients:
+        labels = clients.peek(client_id).get(label)
+        if labels is not None and not len(labels):
+            continue
+        if labels is None or labels.dtype.kind not in "iub" or labels.size != len(labels):
+            return None
+        largest = max(largest, int(labels.max()))
+    return max(largest + 1, 2)
