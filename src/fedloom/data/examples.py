@@ -1,6 +1,7 @@
 """A client's rows: named NumPy columns of one length."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,7 +26,7 @@ def as_examples(value: object, where: str) -> Examples:
             f'{where}: expected a dict of columns, such as {{"x": ..., "y": ...}}, or a pair (x, y), '
             f"not {type(value).__name__}."
         )
-    examples = {name: np.asarray(column) for name, column in value.items()}
+    examples = {str(name): _as_column(column, name, where) for name, column in value.items()}
     first = next(iter(examples), "")
     for name, column in examples.items():
         if column.ndim == 0:
@@ -38,14 +39,59 @@ def as_examples(value: object, where: str) -> Examples:
     return examples
 
 
+def _as_column(value: Any, name: object, where: str) -> Array:
+    if not isinstance(name, str):
+        raise DataError(f'{where}: a column is named {name!r}. Name columns with text, such as "x".')
+    if np.ma.is_masked(value):
+        raise DataError(f"{where}: {quoted(name)} has masked values. Fill them first, with .filled(...).")
+    if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
+        # NumPy would pad every row to the longest, and cut zero bytes off the ends.
+        return np.fromiter(value, object, len(value))
+    try:
+        column = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        if not (isinstance(error, ValueError) and isinstance(value, Sequence)):
+            raise DataError(f"{where}: {quoted(name)} cannot become a NumPy array: {error}") from error
+        rows = (np.atleast_1d(_as_column(row, name, where)) for row in value)
+        return np.fromiter(rows, object, len(value))
+    if column.dtype.kind in "UST":
+        return column.astype(object)
+    return column if column.dtype.isnative else column.astype(column.dtype.newbyteorder("="))
+
+
+def column_of(examples: Examples, name: str, where: str, argument: str) -> Array:
+    """The column that the user named through `argument`, or an error that lists the columns."""
+    if name not in examples:
+        raise DataError(
+            f"{where}: there is no column {quoted(name)}. "
+            f"Set {argument} to one of {', '.join(map(quoted, examples))}."
+        )
+    return examples[name]
+
+
 def count_rows(examples: Examples) -> int:
     return len(next(iter(examples.values()), ()))
 
 
-def count_real_rows(examples: Examples) -> int:
+def _synthetic_marks(examples: Examples) -> Array | None:
     marks = examples.get(SYNTHETIC)
-    made = int(np.count_nonzero(marks)) if marks is not None and marks.dtype == bool else 0
-    return count_rows(examples) - made
+    return marks if marks is not None and marks.dtype == bool and marks.ndim == 1 else None
+
+
+def count_real_rows(examples: Examples) -> int:
+    marks = _synthetic_marks(examples)
+    return count_rows(examples) - (0 if marks is None else int(np.count_nonzero(marks)))
+
+
+def is_real(examples: Examples) -> Array:
+    """For each row, whether it was there before any adder ran."""
+    marks = _synthetic_marks(examples)
+    return np.ones(count_rows(examples), bool) if marks is None else ~marks
+
+
+def real_rows(examples: Examples) -> Examples:
+    marks = _synthetic_marks(examples)
+    return examples if marks is None else take(examples, ~marks)
 
 
 def take(examples: Examples, rows: Array | slice) -> Examples:
@@ -57,4 +103,23 @@ def concatenate(parts: Sequence[Examples]) -> Examples:
 
 
 def copy(examples: Examples) -> Examples:
-    return {name: column.copy() for name, column in examples.items()}
+    """Examples that share no memory with these, not even the rows of an uneven column."""
+    return {name: _copy_column(column) for name, column in examples.items()}
+
+
+def _copy_column(column: Array) -> Array:
+    if column.dtype != object:
+        return column.copy()
+    rows = (row if isinstance(row, str | bytes) else deepcopy(row) for row in column.flat)
+    return np.fromiter(rows, object, column.size).reshape(column.shape)
+
+
+def detach(examples: Examples) -> Examples:
+    """Columns that are already new, with the objects in them copied too."""
+    return {name: _copy_column(c) if c.dtype == object else c for name, c in examples.items()}
+
+
+def join(parts: Sequence[Examples]) -> Examples:
+    """Clients' rows end to end, as a copy. Clients with no rows have no say in the types."""
+    filled = [part for part in parts if count_rows(part)]
+    return detach(concatenate(filled)) if filled else copy(max(parts, key=len, default={}))

@@ -1,11 +1,26 @@
 """A lazy, immutable mapping from client id to examples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from os import PathLike
 from typing import Any
 
-from fedloom.data.examples import Examples, copy
-from fedloom.data.source import Source
-from fedloom.errors import UnknownClientError, quoted
+import numpy as np
+
+from fedloom.data.examples import Array, Examples, copy, count_rows, join
+from fedloom.data.schema import SchemaCheck
+from fedloom.data.source import Ids, Source, as_id
+from fedloom.data.turns import check_function, turn_in
+from fedloom.data.views import Cached, Mapped, Selected
+from fedloom.errors import (
+    DataError,
+    SettingError,
+    UnknownClientError,
+    name_of,
+    quoted,
+    user_code,
+    whole_number,
+)
+from fedloom.seeds import rng
 
 
 class Federation(Mapping[str, Examples]):
@@ -13,6 +28,8 @@ class Federation(Mapping[str, Examples]):
 
     `classes` names the values of `y`, where they have names. `encoding` is how a table or an image folder
     became columns, as JSON values, for `like=`. Views and saved copies keep both.
+
+    A federation equals only itself: comparing by value would read every client.
     """
 
     def __init__(
@@ -23,27 +40,111 @@ class Federation(Mapping[str, Examples]):
         encoding: Mapping[str, Any] | None = None,
     ) -> None:
         self.source = source
-        self.classes = None if classes is None else tuple(classes)
+        self.classes = None if classes is None else tuple(map(str, classes))
         self.encoding = encoding
 
     @property
     def client_ids(self) -> Sequence[str]:
+        """The ids, in order."""
         return self.source.ids
 
     def peek(self, client_id: str) -> Examples:
         """A client's examples without the copy. Do not write to them."""
-        if client_id not in self:
-            raise UnknownClientError(f"There is no client {quoted(client_id)}.")
-        return self.source.read(client_id)
+        return self.source.read(self._known(client_id))
 
     def __getitem__(self, client_id: str) -> Examples:
         return copy(self.peek(client_id))
 
     def __contains__(self, client_id: object) -> bool:
-        return client_id in self.source.ids
+        try:
+            return as_id(client_id) in self.source.ids
+        except DataError:
+            return False
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.source.ids)
 
     def __len__(self) -> int:
         return len(self.source.ids)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        first = ", ".join(map(quoted, self.source.ids[:3])) + (", ..." if len(self) > 3 else "")
+        return f"<Federation of {len(self):,} client{'s' * (len(self) != 1)}: {first or 'none'}>"
+
+    def sizes(self) -> dict[str, int]:
+        """Each client's rows, synthetic ones too. Reads the clients whose size the source does not know."""
+        sizes = {}
+        for client_id in self:
+            size = self.source.size(client_id)
+            sizes[client_id] = count_rows(self.source.read(client_id)) if size is None else size
+        return sizes
+
+    def map(self, fn: Callable[[Examples], object]) -> "Federation":
+        """A view whose clients are `fn(examples)`, computed at each read. `fn` may write to its argument."""
+        check_function("fn", fn)
+        return self._over(Mapped(self.source, fn))
+
+    def filter(self, fn: Callable[[Examples], object]) -> "Federation":
+        """The clients for which `fn(examples)` is true. Reads every client once, now."""
+        check_function("fn", fn)
+        return self.select(client_id for client_id in self if self._passes(fn, client_id))
+
+    def select(self, ids: Iterable[object]) -> "Federation":
+        """A view of these clients, in this order."""
+        chosen = Ids(ids)
+        for client_id in chosen:
+            self._known(client_id)
+        return self._over(Selected(self.source, chosen))
+
+    def cache(self) -> "Federation":
+        """A view that keeps each client in memory once it has been read."""
+        return self._over(Cached(self.source))
+
+    def pooled(self) -> Examples:
+        """Every client's rows as one data set, in the order of the ids."""
+        check = SchemaCheck()
+        return join([check(client_id, self.source.read(client_id)) for client_id in self])
+
+    def sample(self, n: int, seed: int = 0) -> "Federation":
+        """A cohort of `n` distinct clients, drawn at random."""
+        if whole_number("n", n, 0) > len(self):
+            raise SettingError(f"Cannot draw {n:,} distinct clients from {len(self):,}. Ask for fewer.")
+        return self._at(rng(seed, "sample").choice(len(self), n, replace=False))
+
+    def save(self, path: str | PathLike[str], *, reference: bool = False) -> None:
+        """Write the clients to a folder that `fedloom.load` opens.
+
+        With `reference=True` only the ids are written, with a reference to the stored or file-backed source.
+        """
+        from fedloom.formats.store import save
+
+        save(self, path, reference=reference)
+
+    def _over(self, source: Source) -> "Federation":
+        return Federation(source, classes=self.classes, encoding=self.encoding)
+
+    def _at(self, positions: Array) -> "Federation":
+        ids = self.source.ids
+        return self._over(Selected(self.source, Ids(ids[position] for position in positions.tolist())))
+
+    def _known(self, client_id: object) -> str:
+        if client_id not in self:
+            raise UnknownClientError(f"There is no client {quoted(client_id)} in {self!r}.")
+        return as_id(client_id)
+
+    def _passes(self, fn: Callable[[Examples], object], client_id: str) -> bool:
+        examples, where = self[client_id], f"client {quoted(client_id)}: {name_of(fn)}"
+        with turn_in(fn), user_code(where):
+            verdict: Any = fn(examples)
+        if verdict is None or isinstance(verdict, Mapping) or np.ndim(verdict):
+            raise DataError(
+                f"{where} must give True or False, not {type(verdict).__name__}. "
+                "filter keeps or drops whole clients; to drop rows, use map."
+            )
+        return bool(verdict)

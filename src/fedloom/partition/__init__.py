@@ -1,1 +1,8 @@
-"""Ways to deal one data set out to clients."""
+"""Ways to deal one data set out to clients. Each deals every row exactly once."""
+
+from fedloom.partition.by_label import Classes, Like, Shards
+from fedloom.partition.by_row import IID, ByColumn, Contiguous, Sizes
+from fedloom.partition.dirichlet import Dirichlet
+from fedloom.partition.partitioner import Partitioner
+
+__all__ = ["IID", "ByColumn", "Classes", "Contiguous", "Dirichlet", "Like", "Partitioner", "Shards", "Sizes"]

@@ -1,0 +1,37 @@
+"""Calling a user's function, which need not be safe to run in two threads at once."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from weakref import WeakValueDictionary
+
+from fedloom.data.examples import Examples, as_examples, copy
+from fedloom.errors import SettingError, name_of, quoted, user_code
+
+# The locks live here, not in the federations: several may share one function, and a lock cannot be pickled.
+_locks: WeakValueDictionary[int, AbstractContextManager[bool]] = WeakValueDictionary()
+_locks_guard = threading.Lock()
+
+
+def turn_in(function: object) -> AbstractContextManager[bool]:
+    """The lock that a thread holds while it runs `function`."""
+    # A bound method is a new object each time it is named, so it goes by its owner.
+    owner = getattr(function, "__self__", function)
+    with _locks_guard:
+        return _locks.setdefault(id(owner), threading.RLock())
+
+
+def check_function(name: str, function: object) -> None:
+    if not callable(function):
+        raise SettingError(f"{name} must be a function, not {type(function).__name__}.")
+
+
+def examples_from(function: Callable[[Any], object], argument: object, client_id: str) -> Examples:
+    """What `function(argument)` gives for a client, checked. Any error names the client."""
+    where = f"client {quoted(client_id)}: {name_of(function)}"
+    with turn_in(function):
+        with user_code(where):
+            result = function(argument)
+        # The function may keep its arrays, and fill them again on its next turn.
+        return copy(as_examples(result, where))
