@@ -1,0 +1,107 @@
+"""Rows from a small public pool."""
+
+from dataclasses import KW_ONLY, dataclass, field
+
+import numpy as np
+
+from fedloom.augment.adders import quota
+from fedloom.augment.adders.columns import classes_of, column_of, complete, draw_rows, labels_like, no_rows
+from fedloom.augment.adders.ranges import check_same_range
+from fedloom.augment.adders.shapes import reshape_rows
+from fedloom.augment.steps import Adder, Context
+from fedloom.data.examples import (
+    SYNTHETIC,
+    Array,
+    Examples,
+    as_examples,
+    copy,
+    count_real_rows,
+    count_rows,
+    take,
+)
+from fedloom.errors import DataError, quoted
+
+_MEND = "Prepare the pool just as the clients' rows are prepared."
+
+
+@dataclass(frozen=True, eq=False)
+class Share(Adder):
+    """Add real rows from a pool that every client may see (Zhao et al. 2018). By default, all of it.
+
+    Keep the pool apart from the validation and test data.
+
+    Args:
+        pool: Examples with the clients' columns. One that it lacks is filled in from the client's own rows.
+        labels: "all", "missing" (those that the client lacks), "own", a class, or a list. Rows are then
+            spread evenly over those classes. By default they are drawn whatever their label.
+        count: A number of rows (20), a fraction of the client's real rows (0.5), or "balance". A row is
+            repeated only when the pool has too few.
+    """
+
+    pool: Examples = field(repr=False)
+    _: KW_ONLY
+    labels: quota.Labels | None = None
+    count: quota.Count | None = None
+
+    def __post_init__(self) -> None:
+        if hasattr(self.pool, "pooled"):
+            raise DataError("Share takes examples, not a federation. Pass federation.pooled().")
+        object.__setattr__(self, "pool", copy(as_examples(self.pool, "Share's pool")))
+        if not count_rows(self.pool):
+            raise DataError("Share's pool has no rows.")
+        if self.count is not None:
+            quota.check_count(self.count)
+        if self.labels is not None:
+            object.__setattr__(self, "labels", quota.checked_labels(self.labels))
+
+    def __call__(self, examples: Examples, context: Context) -> Examples:
+        if not count_rows(examples):
+            return no_rows(examples)
+        self._check_columns(examples, context.label)
+        rows = take(self.pool, self._draw(examples, context))
+        made = {
+            name: _conform(rows, name, own, context.label) for name, own in examples.items() if name in rows
+        }
+        return complete(made, examples, context.rng)
+
+    def _check_columns(self, examples: Examples, label: str) -> None:
+        features = [name for name in examples if name not in (label, SYNTHETIC)]
+        needed = [name for name in examples if name in ("x", label)]
+        if "x" not in examples:
+            needed += [name for name in features if examples[name].ndim > 1] or features
+        for name in needed:
+            if name not in self.pool:
+                raise DataError(f"The pool has no {quoted(name)}, only {', '.join(map(quoted, self.pool))}.")
+
+    def _draw(self, examples: Examples, context: Context) -> Array:
+        real_rows, size = count_real_rows(examples), count_rows(self.pool)
+        if self.labels is None and self.count != "balance":
+            if self.count is None:
+                return np.arange(size)
+            return np.resize(context.rng.permutation(size), quota.rows_for(self.count, real_rows))
+        held, pooled = classes_of(examples, context.label), classes_of(self.pool, context.label)
+        offered = np.unique(pooled)
+        quota.check_offered(self.labels, offered, "the pool")
+        classes = quota.choose_classes(self.labels or "all", held, offered)
+        if self.count is None:
+            return np.flatnonzero(np.isin(pooled, classes))
+        return draw_rows(pooled, quota.plan(self.count, classes, held, real_rows, context.rng), context.rng)
+
+
+def _conform(rows: Examples, name: str, own: Array, label: str) -> Array:
+    """One column of the pool's rows in the client's shape and type, where that changes no value."""
+    values, what = column_of(rows, name), f"The pool's {quoted(name)}"
+    numeric = own.dtype.kind in "biuf"
+    if numeric != (values.dtype.kind in "biuf"):
+        raise DataError(f"{what} is {values.dtype}, but the client's is {own.dtype}. {_MEND}")
+    if not numeric:
+        return values.astype(object) if own.dtype == object else values
+    if name == label and np.prod(values.shape[1:]) != np.prod(own.shape[1:]):
+        return labels_like(classes_of(rows, label), own)
+    values = reshape_rows(values, own.shape[1:], what)
+    if name != label and own.ndim > 1:
+        check_same_range(values, own, what, _MEND)
+    converted = values.astype(own.dtype, copy=False)
+    if own.dtype.kind != "f" and not np.array_equal(converted, values):
+        raise DataError(f"{what} has values that the client's {own.dtype} cannot hold. {_MEND}")
+    return converted
