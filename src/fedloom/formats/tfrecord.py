@@ -1,0 +1,69 @@
+"""TFRecord files of `tf.train.Example`, plain or gzipped."""
+
+import gzip
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import google_crc32c
+
+from fedloom.data.examples import Examples
+from fedloom.errors import DataError, quoted
+from fedloom.formats import tf_example
+from fedloom.formats.features import FeatureTypes, as_features
+
+MAX_RECORD_BYTES = 2**30
+_HEADER = struct.Struct("<QI")
+
+
+def read_examples(path: str | os.PathLike[str], features: FeatureTypes | None = None) -> Examples:
+    """One TFRecord file as columns, in the order of their names.
+
+    A feature of one value is a column of scalars, one of n values has the shape `(rows, n)`, and one whose
+    length varies is an object column of arrays. `features` gives other types and shapes, as in `fl.load`.
+    """
+    given, where = as_features(features), quoted(path)
+    records = tf_example.parse(_records(Path(path)), where)
+    return tf_example.to_columns(records, tf_example.infer(records, given, where), where)
+
+
+def starts_a_record(head: bytes) -> bool:
+    """Whether these bytes begin with a length and its checksum."""
+    return len(head) >= _HEADER.size and _masked_crc(head[:8]) == head[8:12]
+
+
+def _masked_crc(data: bytes) -> bytes:
+    crc: int = google_crc32c.value(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    def damaged(how: str) -> DataError:
+        return DataError(f"{quoted(path)}: record {number} {how}. Copy or write the file again.")
+
+    number = 0
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEADER.size)
+        # A record's length can begin with gzip's two bytes.
+        zipped = head.startswith(b"\x1f\x8b") and not starts_a_record(head)
+        with gzip.open(path) if zipped else path.open("rb") as stream:
+            while head := stream.read(_HEADER.size):
+                if not starts_a_record(head):
+                    raise damaged("has no valid header: the file is damaged, or is not a TFRecord file")
+                length, _ = _HEADER.unpack(head)
+                if length > MAX_RECORD_BYTES:
+                    raise damaged(f"claims {length:,} bytes, and the limit is {MAX_RECORD_BYTES:,}")
+                data, checksum = stream.read(length), stream.read(4)
+                if len(checksum) < 4:
+                    raise damaged("is cut short")
+                if checksum != _masked_crc(data):
+                    raise damaged("does not match its checksum")
+                yield data
+                number += 1
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise damaged(f"cannot be unzipped ({error})") from error
+    except OSError as error:
+        raise DataError(f"{quoted(path)} cannot be read: {error.strerror or error}.") from error
