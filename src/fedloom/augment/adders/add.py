@@ -20,7 +20,7 @@ class Add(Adder):
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise SettingError(
-                f"Add takes a function (examples, context) -> extra rows, not {type(self.function).__name__}. "
+                f"Add takes a function (examples, context) -> rows, not {type(self.function).__name__}. "
                 "To add rows that you already have, use Share(rows)."
             )
 

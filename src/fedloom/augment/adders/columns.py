@@ -2,54 +2,31 @@
 
 import numpy as np
 
-from fedloom.data.examples import SYNTHETIC, Array, Examples, count_rows, take
+from fedloom.data import labels as label_columns
+from fedloom.data.examples import Array, Examples, column_of, count_rows, take
 from fedloom.errors import DataError, quoted
 
 
-def column_of(examples: Examples, name: str) -> Array:
-    if name not in examples:
-        raise DataError(f"There is no column {quoted(name)}, only {', '.join(map(quoted, examples))}.")
-    return examples[name]
-
-
-def feature_name(examples: Examples, chosen: str | None, label: str) -> str:
-    """The column of numbers to make rows of: the chosen one, or "x", or the only one that could be meant."""
-    if chosen is None:
-        others = [name for name in examples if name not in (label, SYNTHETIC)]
-        likely = [name for name in others if examples[name].ndim > 1] or others
-        if "x" not in others and len(likely) != 1:
-            raise DataError(
-                f"Say which of {', '.join(map(quoted, examples))} holds the features, with column=."
-            )
-        chosen = "x" if "x" in others else likely[0]
-    if column_of(examples, chosen).dtype.kind not in "biuf":
+def features_of(examples: Examples, name: str, where: str) -> Array:
+    """The column of numbers that new rows are to be made for."""
+    column = column_of(examples, name, where, "column")
+    if column.dtype.kind not in "biuf":
         raise DataError(
-            f"{quoted(chosen)} must hold numbers in rows of one shape, not {examples[chosen].dtype}."
+            f"{where}: {quoted(name)} must hold numbers in rows of one shape, not {column.dtype}."
         )
-    return chosen
+    return column
 
 
 def is_one_hot(labels: Array) -> bool:
     return labels.ndim == 2 and labels.shape[1] > 1
 
 
-def classes_of(examples: Examples, label: str) -> Array:
-    """Each row's class, from labels that are ids, text or one-hot. Numbers come back as int64."""
-    labels = column_of(examples, label)
-    numeric = labels.dtype.kind in "biuf"
-    if is_one_hot(labels):
-        if numeric and labels.min(initial=0) >= 0 and np.allclose(labels.sum(axis=1), 1, atol=1e-2):
-            return np.asarray(labels.argmax(axis=1), np.int64)
-    elif labels.size == len(labels):
-        labels = labels.reshape(-1)
-        if numeric and np.isfinite(labels).all() and np.array_equal(labels, labels.astype(np.int64)):
-            return labels.astype(np.int64)
-        if not numeric and all(isinstance(value, str | bytes) for value in labels):
-            return labels
-    raise DataError(
-        f"{quoted(label)} does not hold one class a row, as whole numbers, text or one-hot rows. "
-        "For any other target, use Add or Share."
-    )
+def row_classes(examples: Examples, label: str, where: str = "its rows") -> Array:
+    """Each row's class, as text or an int64, from labels that may also be floats or one-hot."""
+    values, codes = label_columns.classes_of(examples, label, where)
+    if any(isinstance(value, float) for value in values):
+        raise DataError(f"{where}: {quoted(label)} holds fractions, so it does not hold classes.")
+    return np.array([int(value) if isinstance(value, bool) else value for value in values])[codes]
 
 
 def labels_like(classes: Array, labels: Array) -> Array:

@@ -9,12 +9,12 @@ import numpy as np
 
 from fedloom.augment.adders import quota, ranges
 from fedloom.augment.adders.columns import (
-    classes_of,
     complete,
-    feature_name,
+    features_of,
     is_one_hot,
     labels_like,
     no_rows,
+    row_classes,
 )
 from fedloom.augment.adders.generators import Conditioning, NoiseNetwork, Sampler
 from fedloom.augment.adders.inference import BATCH_SIZES, Network, is_keras, required_parameters
@@ -49,7 +49,7 @@ class Generate(Adder):
         num_classes: How many classes the generator knows, where neither it nor the model being trained says.
         labeler: A Keras model, torch module or function from rows to class scores or ids, which labels what
             the generator makes. Rows of a class that is not wanted are drawn again.
-        column: The column to fill, where it is not "x" or the only one. The client's other columns are
+        column: The column to fill, where it is not the model's first input. The client's other columns are
             copied from its own rows.
     """
 
@@ -106,8 +106,8 @@ class Generate(Adder):
     def __call__(self, examples: Examples, context: Context) -> Examples:
         if not count_rows(examples):
             return no_rows(examples)
-        name = feature_name(examples, self.column, context.label)
-        own, held = examples[name], classes_of(examples, context.label)
+        name = self.column or context.inputs[0]
+        own, held = features_of(examples, name, "its rows"), row_classes(examples, context.label)
         own_labels, real_rows = examples[context.label], count_real_rows(examples)
         num_classes = own_labels.shape[1] if is_one_hot(own_labels) else context.num_classes
 
@@ -116,7 +116,6 @@ class Generate(Adder):
             rows = self._make(np.zeros(quota.rows_for(self.count, real_rows), int), own, None, context.rng)
             classes = self._classify(rows, context.rng)
         else:
-            labels_like(held[:0], own_labels)
             chosen = quota.choose_classes(self.labels or "all", held, self._offered(held, num_classes))
             classes = quota.plan(self.count, chosen, held, real_rows, context.rng)
             if self.labeler is None:

@@ -77,7 +77,7 @@ class NoiseNetwork:
         if len(inputs) > 2 or (conditioning and (conditioning in ("ids", "one_hot")) != (len(inputs) == 2)):
             raise SettingError(
                 f'The generator has {len(inputs)} inputs. Noise alone or conditioning="joined" needs one; '
-                '"ids" or "one_hot" needs two. For anything else, wrap it in a function (labels, rng) -> rows.'
+                '"ids" or "one_hot" needs two. Otherwise, wrap it in a function (labels, rng) -> rows.'
             )
         self._labels_first = len(inputs) == 2 and _label_signs(inputs[0]) > _label_signs(inputs[1])
         noise, *labels = reversed(inputs) if self._labels_first else inputs

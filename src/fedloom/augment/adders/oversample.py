@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedloom.augment.adders import quota
-from fedloom.augment.adders.columns import classes_of, draw_rows, no_rows
+from fedloom.augment.adders.columns import draw_rows, no_rows, row_classes
 from fedloom.augment.steps import Adder, Context
 from fedloom.data.examples import Array, Examples, count_real_rows, count_rows, take
 from fedloom.errors import SettingError
@@ -29,7 +29,7 @@ class FromOwnRows(Adder):
 
     def _draw(self, examples: Examples, context: Context) -> tuple[Array, Array]:
         """Each of the client's rows' class, and the rows to start from."""
-        held = classes_of(examples, context.label)
+        held = row_classes(examples, context.label)
         classes = quota.choose_classes(self.labels, held, np.unique(held))
         wanted = quota.plan(self.count, classes, held, count_real_rows(examples), context.rng)
         return held, draw_rows(held, wanted, context.rng)

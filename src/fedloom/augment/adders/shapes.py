@@ -11,7 +11,7 @@ _COLOUR_CHANNELS = (3, 4)
 
 
 def reshape_rows(rows: Array, shape: tuple[int, ...], what: str) -> Array:
-    """`rows` with each row in `shape`, if it differs only in flatness, axes of one, or the channels' place."""
+    """`rows` with each row in `shape`, if they differ only in flatness, axes of one, or channels' place."""
     source, target = (tuple(size for size in row if size != 1) for row in (rows.shape[1:], shape))
     if source == target:
         return rows.reshape(len(rows), *shape)

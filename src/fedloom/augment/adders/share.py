@@ -5,15 +5,15 @@ from dataclasses import KW_ONLY, dataclass, field
 import numpy as np
 
 from fedloom.augment.adders import quota
-from fedloom.augment.adders.columns import classes_of, column_of, complete, draw_rows, labels_like, no_rows
+from fedloom.augment.adders.columns import complete, draw_rows, labels_like, no_rows, row_classes
 from fedloom.augment.adders.ranges import check_same_range
 from fedloom.augment.adders.shapes import reshape_rows
 from fedloom.augment.steps import Adder, Context
 from fedloom.data.examples import (
-    SYNTHETIC,
     Array,
     Examples,
     as_examples,
+    column_of,
     copy,
     count_real_rows,
     count_rows,
@@ -31,7 +31,7 @@ class Share(Adder):
     Keep the pool apart from the validation and test data.
 
     Args:
-        pool: Examples with the clients' columns. One that it lacks is filled in from the client's own rows.
+        pool: Examples with the clients' columns. Any that the model does not read may be left out.
         labels: "all", "missing" (those that the client lacks), "own", a class, or a list. Rows are then
             spread evenly over those classes. By default they are drawn whatever their label.
         count: A number of rows (20), a fraction of the client's real rows (0.5), or "balance". A row is
@@ -57,20 +57,19 @@ class Share(Adder):
     def __call__(self, examples: Examples, context: Context) -> Examples:
         if not count_rows(examples):
             return no_rows(examples)
-        self._check_columns(examples, context.label)
+        self._check_columns(examples, context)
         rows = take(self.pool, self._draw(examples, context))
         made = {
             name: _conform(rows, name, own, context.label) for name, own in examples.items() if name in rows
         }
         return complete(made, examples, context.rng)
 
-    def _check_columns(self, examples: Examples, label: str) -> None:
-        features = [name for name in examples if name not in (label, SYNTHETIC)]
-        needed = [name for name in examples if name in ("x", label)]
-        if "x" not in examples:
-            needed += [name for name in features if examples[name].ndim > 1] or features
-        for name in needed:
-            if name not in self.pool:
+    def _check_columns(self, examples: Examples, context: Context) -> None:
+        # Only what the model never sees may be filled in from the client's rows.
+        for name in context.inputs:
+            column_of(examples, name, "its rows", "inputs")
+        for name in (*context.inputs, context.label):
+            if name in examples and name not in self.pool:
                 raise DataError(f"The pool has no {quoted(name)}, only {', '.join(map(quoted, self.pool))}.")
 
     def _draw(self, examples: Examples, context: Context) -> Array:
@@ -79,7 +78,7 @@ class Share(Adder):
             if self.count is None:
                 return np.arange(size)
             return np.resize(context.rng.permutation(size), quota.rows_for(self.count, real_rows))
-        held, pooled = classes_of(examples, context.label), classes_of(self.pool, context.label)
+        held, pooled = row_classes(examples, context.label), row_classes(self.pool, context.label, "the pool")
         offered = np.unique(pooled)
         quota.check_offered(self.labels, offered, "the pool")
         classes = quota.choose_classes(self.labels or "all", held, offered)
@@ -90,14 +89,14 @@ class Share(Adder):
 
 def _conform(rows: Examples, name: str, own: Array, label: str) -> Array:
     """One column of the pool's rows in the client's shape and type, where that changes no value."""
-    values, what = column_of(rows, name), f"The pool's {quoted(name)}"
+    values, what = rows[name], f"The pool's {quoted(name)}"
     numeric = own.dtype.kind in "biuf"
     if numeric != (values.dtype.kind in "biuf"):
         raise DataError(f"{what} is {values.dtype}, but the client's is {own.dtype}. {_MEND}")
     if not numeric:
         return values.astype(object) if own.dtype == object else values
     if name == label and np.prod(values.shape[1:]) != np.prod(own.shape[1:]):
-        return labels_like(classes_of(rows, label), own)
+        return labels_like(row_classes(rows, label, "the pool"), own)
     values = reshape_rows(values, own.shape[1:], what)
     if name != label and own.ndim > 1:
         check_same_range(values, own, what, _MEND)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedloom.augment.adders.columns import feature_name, no_rows
+from fedloom.augment.adders.columns import features_of, no_rows
 from fedloom.augment.adders.oversample import FromOwnRows
 from fedloom.augment.steps import Context
 from fedloom.data.examples import Array, Examples, count_rows, take
@@ -30,7 +30,7 @@ class Smote(FromOwnRows):
         neighbors: How many of a row's nearest neighbours to choose from.
         discrete: The positions of the features that must not be blended. By default, those that hold only
             whole numbers, or only two values, in the client.
-        column: The column of features, where it is not "x" or the only one.
+        column: The column of features, where it is not the model's first input.
     """
 
     neighbors: int = 5
@@ -48,11 +48,11 @@ class Smote(FromOwnRows):
     def __call__(self, examples: Examples, context: Context) -> Examples:
         if not count_rows(examples):
             return no_rows(examples)
-        name = feature_name(examples, self.column, context.label)
+        name = self.column or context.inputs[0]
         held, starts = self._draw(examples, context)
         if not len(starts):
             return no_rows(examples)
-        column = examples[name]
+        column = features_of(examples, name, "its rows")
         table = column.reshape(len(column), -1).astype(np.float64)
         ends = np.empty_like(starts)
         for value in np.unique(held[starts]):

@@ -1,0 +1,112 @@
+"""Between the user's rows and the flat, well-scaled ones that the networks work on."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import ClassVar, Self, TypeAlias
+
+import numpy as np
+
+from fedloom.data.examples import Array
+
+_SCORES = np.linspace(-3, 3, 193)
+_LEVELS = np.array([0, *map(NormalDist().cdf, _SCORES[1:-1]), 1])
+
+
+@dataclass(frozen=True, eq=False)
+class ImageScaling:
+    """One straight line for all pixels, from the darkest and brightest values to -1 and 1."""
+
+    kind: ClassVar[str] = "image"
+    bounded: ClassVar[bool] = True
+
+    ends: Array
+
+    @classmethod
+    def fit(cls, rows: Array, classes: Array) -> Self:
+        return cls(np.array([rows.min(), rows.max()], np.float64))
+
+    def encode(self, rows: Array, rng: np.random.Generator) -> Array:
+        low, high = self.ends.tolist()
+        return (rows.astype(np.float32) - low) * (2 / (high - low or 1)) - 1.0
+
+    def decode(self, scaled: Array) -> Array:
+        low, high = self.ends.tolist()
+        return np.asarray(np.clip(low + (scaled + 1) * ((high - low) / 2), low, high))
+
+
+@dataclass(frozen=True, eq=False)
+class TableScaling:
+    """Each feature's quantiles against a normal distribution's, so that no scale or long tail matters.
+
+    Decoding stays within the values seen, gives a discrete feature only values that it had, and keeps a
+    one-hot group one-hot.
+    """
+
+    kind: ClassVar[str] = "table"
+    bounded: ClassVar[bool] = False
+
+    quantiles: Array
+    """One row for each feature, at normal scores evenly spaced from -3 to 3."""
+    discrete: Array
+    one_hot: Array
+    """The start and stop of each group."""
+
+    @classmethod
+    def fit(cls, rows: Array, classes: Array) -> Self:
+        rows = rows.astype(np.float64)
+        # Classes weigh alike, as they do in training; otherwise a rare one is squeezed into the tails.
+        weights = 1 / np.bincount(classes)[classes]
+        quantiles = np.quantile(rows, _LEVELS, axis=0, method="inverted_cdf", weights=weights).T
+        whole = (rows == np.rint(rows)).all(axis=0)
+        two_valued = ((rows == rows.min(axis=0)) | (rows == rows.max(axis=0))).all(axis=0)
+        return cls(quantiles, whole | two_valued, _one_hot_groups(rows))
+
+    def encode(self, rows: Array, rng: np.random.Generator) -> Array:
+        scaled = np.empty(rows.shape, np.float32)
+        positions = np.arange(len(_SCORES))
+        for feature, (values, knots) in enumerate(zip(rows.T, self.quantiles, strict=True)):
+            first, last = np.searchsorted(knots, values), np.searchsorted(knots, values, "right") - 1
+            # A value that many rows share is spread over its quantiles, since a network cannot make spikes.
+            shared = _normal_between(first, last, rng)
+            between = np.interp(np.interp(values, knots, positions), positions, _SCORES)
+            scaled[:, feature] = np.where(last > first, shared, between)
+        return scaled
+
+    def decode(self, scaled: Array) -> Array:
+        rows = np.empty(scaled.shape)
+        for feature, (scores, knots) in enumerate(zip(scaled.T, self.quantiles, strict=True)):
+            if self.discrete[feature]:
+                rows[:, feature] = knots[np.searchsorted((_SCORES[1:] + _SCORES[:-1]) / 2, scores)]
+            else:
+                rows[:, feature] = np.interp(scores, _SCORES, knots)
+        for start, stop in self.one_hot:
+            thresholds = np.where(self.quantiles[start:stop] == 1, _SCORES, np.inf).min(axis=1)
+            hottest = (scaled[:, start:stop] - thresholds).argmax(axis=1)
+            rows[:, start:stop] = hottest[:, None] == np.arange(stop - start)
+        return rows
+
+
+Scaling: TypeAlias = ImageScaling | TableScaling
+SCALINGS: dict[str, type[Scaling]] = {"image": ImageScaling, "table": TableScaling}
+
+
+def _normal_between(first: Array, last: Array, rng: np.random.Generator) -> Array:
+    """Normal scores, each drawn from between two of the knots."""
+    low, high = _LEVELS.take(first, mode="clip"), _LEVELS.take(last, mode="clip")
+    return np.asarray(np.interp(low + rng.random(len(first)) * (high - low), _LEVELS, _SCORES))
+
+
+def _one_hot_groups(rows: Array) -> Array:
+    """The runs of neighbouring 0/1 features of which every row has exactly one."""
+    flags = np.append(((rows == 0) | (rows == 1)).all(axis=0), False)
+    groups, start = [], 0
+    while start < rows.shape[1]:
+        total, stop = np.zeros(len(rows)), start
+        while flags[stop] and total.min() == 0 and total.max() <= 1:
+            total, stop = total + rows[:, stop], stop + 1
+        if (total == 1).all():
+            groups.append((start, stop))
+            start = stop
+        else:
+            start += 1
+    return np.array(groups, np.int64).reshape(-1, 2)
