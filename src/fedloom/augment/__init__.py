@@ -1,7 +1,48 @@
-"""Change and add examples."""
+"""Change and add examples.
 
+A transform, `(batch, context) -> batch`, is drawn afresh each time a row is trained on. An adder,
+`(examples, context) -> extra rows`, runs once for a client in a round, before the transforms.
+"""
+
+from fedloom.augment.adders import Add, Generate, Oversample, Share, Smote
+from fedloom.augment.augmenter import Augmenter
 from fedloom.augment.schedule import Once, Only
 from fedloom.augment.steps import Adder, Context, Step, Transform
+from fedloom.augment.transforms.colour import Brightness, Contrast, Hue, Noise, Saturation
+from fedloom.augment.transforms.geometry import Crop, Flip, Rotate, Shift, Zoom
+from fedloom.augment.transforms.mixing import CutMix, Cutout, MixUp
+from fedloom.augment.transforms.wrappers import Albumentations, EachExample, KerasLayer, Torchvision
 from fedloom.augment.view import apply
 
-__all__ = ["Adder", "Context", "Once", "Only", "Step", "Transform", "apply"]
+__all__ = [
+    "Add",
+    "Adder",
+    "Albumentations",
+    "Augmenter",
+    "Brightness",
+    "Context",
+    "Contrast",
+    "Crop",
+    "CutMix",
+    "Cutout",
+    "EachExample",
+    "Flip",
+    "Generate",
+    "Hue",
+    "KerasLayer",
+    "MixUp",
+    "Noise",
+    "Once",
+    "Only",
+    "Oversample",
+    "Rotate",
+    "Saturation",
+    "Share",
+    "Shift",
+    "Smote",
+    "Step",
+    "Torchvision",
+    "Transform",
+    "Zoom",
+    "apply",
+]

@@ -10,7 +10,10 @@ from fedloom.augment.steps import Context
 from fedloom.data.examples import SYNTHETIC, Array, Examples, as_examples, count_rows, take
 from fedloom.errors import DataError, FedloomError, FedloomWarning, UserCodeError, quoted, user_code
 
-_PREPROCESS = "If it resizes, casts or normalises, move that to fl.Model(preprocess=...), so that evaluation gets it too."
+_PREPROCESS = (
+    "If it resizes, casts or normalises, move that to fl.Model(preprocess=...), "
+    "so that evaluation gets it too."
+)
 
 
 @contextmanager

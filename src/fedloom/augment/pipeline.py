@@ -5,10 +5,12 @@ from collections.abc import Container, Iterable, Sequence
 import numpy as np
 
 from fedloom import seeds
-from fedloom.augment.checks import check_added, check_transformed, running, warn_if_normalised
+from fedloom.augment.chain import Chain
+from fedloom.augment.checks import check_added, running
 from fedloom.augment.schedule import Scheduled, schedule
 from fedloom.augment.steps import Adder, Context
-from fedloom.data.examples import SYNTHETIC, Array, Examples, concatenate, copy, count_rows, take
+from fedloom.augment.transforms.base import Lengths
+from fedloom.data.examples import SYNTHETIC, Examples, concatenate, copy, count_rows
 from fedloom.errors import DataError, SettingError, quoted, whole_number
 
 
@@ -33,7 +35,7 @@ class Pipeline:
         transforms = [each for each in self.steps if not isinstance(each.step, Adder)]
         self._fixed = [each for each in transforms if each.once]
         self._fresh = [each for each in transforms if not each.once]
-        self._tried: set[str] = set()
+        self._untried = {each.stream for each in transforms}
 
     @property
     def adds(self) -> bool:
@@ -64,7 +66,8 @@ class Pipeline:
         rows = examples | {SYNTHETIC: marks}
         for each in self._adders:
             if each.runs(client_id, round):
-                context, where = self._context(each, client_id, round), _where(each, client_id, round)
+                context = self._context(each, client_id, round)
+                where = f"{_place(client_id, round)}: step {each.name}"
                 with running(where):
                     extra = each.step(copy(rows), context)
                 rows = concatenate([rows, check_added(extra, rows, context, where)])
@@ -73,7 +76,7 @@ class Pipeline:
         return rows
 
     def transform(
-        self, rows: Examples, lengths: Sequence[int] | Array, client_id: str, round: int, first_step: int = 0
+        self, rows: Examples, lengths: Lengths, client_id: str, round: int, first_step: int = 0
     ) -> Examples:
         """Transform batches that lie end to end, `lengths[i]` rows in batch i. It may write to `rows`."""
         return self._run(self._fresh, rows, lengths, client_id, round, first_step)
@@ -82,34 +85,16 @@ class Pipeline:
         self,
         steps: list[Scheduled],
         rows: Examples,
-        lengths: Sequence[int] | Array,
+        lengths: Lengths,
         client_id: str,
         round: int,
         first_step: int,
     ) -> Examples:
-        if not count_rows(rows):
-            return rows
-        for each in steps:
-            if each.runs(client_id, round):
-                context = self._context(each, client_id, round, first_step)
-                rows = self._each_batch(each, rows, lengths, context, _where(each, client_id, round))
-        return rows
+        def context_of(each: Scheduled) -> Context:
+            return self._context(each, client_id, round, first_step)
 
-    def _each_batch(
-        self, each: Scheduled, rows: Examples, lengths: Sequence[int] | Array, context: Context, where: str
-    ) -> Examples:
-        done = []
-        for end, length in zip(np.cumsum(lengths), lengths, strict=True):
-            batch = take(rows, slice(end - length, end))
-            with running(where):
-                result = each.step(copy(batch), context)
-            done.append(copy(check_transformed(result, batch, context, where)))
-            if each.stream not in self._tried:
-                self._tried.add(each.stream)
-                warn_if_normalised(batch, done[0], context, where)
-        if len({batch[self.label].shape[1:] for batch in done if self.label in batch}) > 1:
-            raise DataError(f"{where} returned soft labels for some batches only. Return them for all.")
-        return concatenate(done)
+        chain = Chain([each for each in steps if each.runs(client_id, round)])
+        return chain.run(rows, lengths, context_of, _place(client_id, round), untried=self._untried)
 
     def _context(self, each: Scheduled, client_id: str, round: int, first_step: int = 0) -> Context:
         round = 0 if each.once else round
@@ -117,5 +102,5 @@ class Pipeline:
         return Context(client_id, round, rng, self.label, self.num_classes, self.inputs)
 
 
-def _where(each: Scheduled, client_id: str, round: int) -> str:
-    return f"client {quoted(client_id)}, round {round}: step {each.name}"
+def _place(client_id: str, round: int) -> str:
+    return f"client {quoted(client_id)}, round {round}"

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields, is_dataclass
 from typing import Any
 
 from fedloom.augment.steps import Step
+from fedloom.augment.transforms.wrappers import wrap
 from fedloom.errors import SettingError, name_of, whole_number
 
 
@@ -100,7 +101,7 @@ def _as_step(step: Any) -> Step:
             f"{step!r} is not an augmentation step. Give a step such as fl.augment.Flip(), or a function "
             "(batch, context) -> batch."
         )
-    return step  # type: ignore[no-any-return]
+    return wrap(step)  # type: ignore[no-any-return]
 
 
 def _describe(step: object, name: Callable[[object], str] = name_of) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from fedloom.augment.pipeline import Pipeline
+from fedloom.augment.transforms.base import BuiltIn
+from fedloom.augment.transforms.mixing import CutMix, MixUp
 from fedloom.data.examples import Examples, copy, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.source import Source
@@ -45,7 +47,10 @@ class _Augmented(Source):
         self._clients = clients
         self._pipeline = pipeline
         self._round = round
-        self._uncounted = pipeline.num_classes is None and bool(pipeline.steps)
+        self._uncounted = pipeline.num_classes is None and any(
+            isinstance(each.step, MixUp | CutMix) or not isinstance(each.step, BuiltIn)
+            for each in pipeline.steps
+        )
 
     @property
     def ids(self) -> Sequence[str]:

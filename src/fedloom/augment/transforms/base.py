@@ -1,0 +1,103 @@
+"""What the built-in transforms share: a probability, a column and, for images, a layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from fedloom.augment.steps import Context
+from fedloom.augment.transforms.layout import check_layout, layout_of_batch, to_channels_last
+from fedloom.data.examples import Array, Examples, copy, count_rows
+from fedloom.errors import DataError, quoted, real_number
+
+Lengths: TypeAlias = Sequence[int] | Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltIn(ABC):
+    """A transform that changes each row with probability `p`, and can take many batches in one go.
+
+    `column` defaults to the model's first input.
+    """
+
+    p: float = 1.0
+    column: str | None = None
+
+    def __post_init__(self) -> None:
+        real_number(f"{type(self).__name__}: p", self.p, 0, 1, ends="[]")
+
+    def __call__(self, batch: Examples, context: Context) -> Examples:
+        rows = copy(batch)
+        if count_rows(rows):
+            self.run(rows, [count_rows(rows)], context, True)
+        return rows
+
+    @abstractmethod
+    def run(self, rows: Examples, lengths: Lengths, context: Context, compiled: bool) -> None:
+        """Change `rows`, which are batches laid end to end, in place. `compiled` allows the use of JAX."""
+
+    def choose(self, count: int, rng: np.random.Generator) -> Array:
+        """Which rows to change."""
+        return np.ones(count, bool) if self.p == 1 else rng.random(count) < self.p
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageStep(BuiltIn):
+    """`layout` names the axes of one image: "HW", "HWC" or "CHW". By default the shape tells."""
+
+    layout: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "layout", check_layout(self.layout))
+
+    def run(self, rows: Examples, lengths: Lengths, context: Context, compiled: bool) -> None:
+        def change(images: Array, compiled: bool) -> None:
+            chosen = self.choose(len(images), context.rng)
+            if chosen.any():
+                at = slice(None) if chosen.all() else chosen
+                images[at] = self.change(images[at], context.rng, compiled)
+
+        self.visit(rows, context, compiled, change)
+
+    def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
+        """Every one of these (rows, height, width, channels) changed."""
+        raise NotImplementedError
+
+    def visit(
+        self, rows: Examples, context: Context, compiled: bool, change: Callable[[Array, bool], None]
+    ) -> None:
+        """Give `change` the column's images to write to, with their channels last."""
+        name = column_name(rows, self.column, context)
+        for part in numeric_parts(rows, name):
+            try:
+                layout = layout_of_batch(part.shape, self.layout)
+            except DataError as error:
+                raise DataError(f"in {quoted(name)}, {error}") from None
+            # Images of uneven size would each need compiling.
+            change(to_channels_last(part, layout), compiled and part is rows[name])
+
+
+def column_name(rows: Examples, column: str | None, context: Context) -> str:
+    """The column that a step works on."""
+    name = context.inputs[0] if column is None else column
+    if name not in rows:
+        raise DataError(
+            f"there is no column {quoted(name)}. Pass column= with one of {', '.join(map(quoted, rows))}."
+        )
+    return name
+
+
+def numeric_parts(rows: Examples, name: str) -> list[Array]:
+    """Arrays to write to: the column itself, or for rows of uneven shape, each as a batch of one."""
+    column = rows[name]
+    parts = [column]
+    if column.dtype == object and column.ndim == 1:
+        for index, row in enumerate(column):
+            column[index] = np.array(row)  # The row itself may still be the source's.
+        parts = [row[None] for row in column]
+    if any(part.dtype.kind not in "biuf" for part in parts):
+        raise DataError(f"{quoted(name)} does not hold numbers. Decode it first, with clients.map.")
+    return parts

@@ -1,0 +1,139 @@
+"""Transforms that change the values of pixels and leave them in their places."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from fedloom.augment.steps import Context
+from fedloom.augment.transforms.base import BuiltIn, ImageStep, Lengths, column_name, numeric_parts
+from fedloom.augment.transforms.compiling import run_kernel
+from fedloom.augment.transforms.kernels import rounded, saturate, turn_hue
+from fedloom.augment.transforms.values import (
+    Range,
+    check_factors,
+    check_range,
+    extremes,
+    range_of,
+    working_type,
+)
+from fedloom.data.examples import Array, Examples
+from fedloom.errors import DataError, real_number
+
+
+@dataclass(frozen=True)
+class Scaling(ImageStep):
+    """A step that draws a factor from `low` to `high` for each image. A factor of 1 changes nothing.
+
+    `value_range` defaults to 0..1 for floats, 0..255 for uint8 and 0..65535 for uint16.
+    """
+
+    low: float
+    high: float
+    _: KW_ONLY
+    value_range: Range | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_factors(type(self).__name__, self.low, self.high)
+        object.__setattr__(self, "value_range", check_range(self.value_range))
+
+    def factors(self, images: Array, rng: np.random.Generator) -> Array:
+        return rng.uniform(self.low, self.high, len(images)).astype(working_type(images.dtype))
+
+
+@dataclass(frozen=True)
+class Brightness(Scaling):
+    """Multiplies each pixel's distance from black by a factor from `low` to `high`."""
+
+    def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
+        black, white = range_of(images, self.value_range)
+        return _stretch(images, black, self.factors(images, rng), (black, white))
+
+
+@dataclass(frozen=True)
+class Contrast(Scaling):
+    """Multiplies each pixel's distance from its channel's mean by a factor from `low` to `high`."""
+
+    def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
+        values = images.astype(working_type(images.dtype))
+        known = np.isfinite(values)
+        totals = np.einsum("nhwc->nc", np.where(known, values, 0), dtype=np.float64)
+        means = (totals / np.maximum(np.einsum("nhwc->nc", known, dtype=int), 1)).astype(values.dtype)
+        limits = range_of(images, self.value_range)
+        return _stretch(images, means[:, None, None], self.factors(images, rng), limits)
+
+
+@dataclass(frozen=True)
+class Saturation(Scaling):
+    """Multiplies the S of HSV by a factor from `low` to `high`. Grey images stay as they are."""
+
+    def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
+        if not _has_colour(images):
+            return images
+        # Only black matters here, so values that are never negative need no range.
+        at_zero = self.value_range is None and (images.dtype.kind in "ub" or not extremes(images)[0] < 0)
+        black = 0 if at_zero else range_of(images, self.value_range)[0]
+        factors = self.factors(images, rng)
+        return run_kernel(saturate, images, factors, np.full_like(factors, black), compiled=compiled)
+
+
+@dataclass(frozen=True)
+class Hue(ImageStep):
+    """Turns the H of HSV by up to `fraction` of the colour circle, either way. 0.5 reaches every hue."""
+
+    fraction: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real_number("Hue: fraction", self.fraction, 0, 0.5, ends="[]")
+
+    def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
+        if not _has_colour(images):
+            return images
+        turns = rng.uniform(-self.fraction, self.fraction, len(images)).astype(working_type(images.dtype))
+        return run_kernel(turn_hue, images, turns, compiled=compiled)
+
+
+@dataclass(frozen=True)
+class Noise(BuiltIn):
+    """Adds Gaussian noise whose deviation is `stddev` times the range of the values, and clips to that range.
+
+    `value_range` has the defaults of `Brightness`. A table of floats has no range, and neither has a
+    column given `value_range=(-inf, inf)`: there `stddev` is in the column's units, and nothing is clipped.
+    """
+
+    stddev: float
+    _: KW_ONLY
+    value_range: Range | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real_number("Noise: stddev", self.stddev)
+        object.__setattr__(self, "value_range", check_range(self.value_range, unbounded=True))
+
+    def run(self, rows: Examples, lengths: Lengths, context: Context, compiled: bool) -> None:
+        for part in numeric_parts(rows, column_name(rows, self.column, context)):
+            chosen = self.choose(len(part), context.rng)
+            if part[chosen].size:
+                part[chosen] = self._noisy(part[chosen], context.rng)
+
+    def _noisy(self, values: Array, rng: np.random.Generator) -> Array:
+        is_table = self.value_range is None and values.ndim <= 2 and values.dtype.kind == "f"
+        low, high = (-math.inf, math.inf) if is_table else range_of(values, self.value_range)
+        noise = rng.standard_normal(values.shape, np.float32).astype(working_type(values.dtype), copy=False)
+        noise *= self.stddev * (high - low if math.isfinite(high) else 1)
+        return np.asarray(rounded(np, np.clip(values + noise, low, high), values.dtype))
+
+
+def _stretch(images: Array, pivot: Array | float, factors: Array, limits: Range) -> Array:
+    gain = factors[:, None, None, None]
+    values = images * gain + pivot * (1 - gain)
+    return np.asarray(rounded(np, np.clip(values, *limits, out=values), images.dtype))
+
+
+def _has_colour(images: Array) -> bool:
+    channels = images.shape[-1]
+    if channels not in (1, 3, 4):
+        raise DataError(f"images with {channels} channels are not grey, RGB or RGBA, so they have no hue.")
+    return bool(channels > 1)

@@ -1,0 +1,194 @@
+"""Transforms that move pixels. Consecutive ones multiply their matrices, and sample the image once."""
+
+import numbers
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from fedloom.augment.steps import Context
+from fedloom.augment.transforms.base import ImageStep, Lengths
+from fedloom.augment.transforms.compiling import run_kernel
+from fedloom.augment.transforms.kernels import warp
+from fedloom.augment.transforms.values import Fill, check_factors, check_fill, fill_colours, working_type
+from fedloom.data.examples import Array, Examples
+from fedloom.errors import DataError, SettingError, quoted, real_number, whole_number
+
+_IDENTITY = np.eye(3)[None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometric(ImageStep):
+    """A step that is a matrix from a pixel's place in the result to its place in the original."""
+
+    def run(self, rows: Examples, lengths: Lengths, context: Context, compiled: bool) -> None:
+        move([self], rows, [context], compiled)
+
+    @abstractmethod
+    def draw(self, matrices: Array, height: int, width: int, rng: np.random.Generator) -> None:
+        """Write a draw into each identity matrix. They act on (x, y, 1), measured from the image's centre."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uncovering(Geometric):
+    """A step that can bring in pixels from beyond the image, which take the value `fill`."""
+
+    fill: Fill = "background"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "fill", check_fill(self.fill, ("background", "edge")))
+
+
+@dataclass(frozen=True)
+class Flip(Geometric):
+    """Mirrors half of the images, exactly. `direction` is "horizontal" (left for right) or "vertical"."""
+
+    direction: str = "horizontal"
+    _: KW_ONLY
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.direction not in ("horizontal", "vertical"):
+            raise SettingError(
+                f'Flip: direction must be "horizontal" or "vertical", not {self.direction!r}. '
+                "For a probability, pass p=."
+            )
+
+    def draw(self, matrices: Array, height: int, width: int, rng: np.random.Generator) -> None:
+        axis = int(self.direction == "vertical")
+        matrices[:, axis, axis] = -1
+
+
+@dataclass(frozen=True)
+class Rotate(Uncovering):
+    """Turns about the centre by up to `degrees` either way, or by (low, high) degrees anticlockwise."""
+
+    degrees: float | tuple[float, float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _interval("Rotate: degrees", self.degrees, 360)
+
+    def draw(self, matrices: Array, height: int, width: int, rng: np.random.Generator) -> None:
+        angles = np.radians(rng.uniform(*_ends(self.degrees), len(matrices)))
+        # Rounded, so that quarter turns are exact.
+        cos, sin = np.rint(np.array([np.cos(angles), np.sin(angles)]) * 2.0**48) / 2.0**48
+        matrices[:, 0, 0] = matrices[:, 1, 1] = cos
+        matrices[:, 0, 1], matrices[:, 1, 0] = -sin, sin
+
+
+@dataclass(frozen=True)
+class Shift(Uncovering):
+    """Moves by up to `fraction` of the width and of the height, or by (low, high) to the right and down."""
+
+    fraction: float | tuple[float, float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _interval("Shift: fraction", self.fraction, 1)
+
+    def draw(self, matrices: Array, height: int, width: int, rng: np.random.Generator) -> None:
+        matrices[:, :2, 2] = rng.uniform(*_ends(self.fraction), (len(matrices), 2)) * (-width, -height)
+
+
+@dataclass(frozen=True)
+class Zoom(Uncovering):
+    """Magnifies about the centre by a factor from `low` to `high`. Under 1, the image shrinks."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_factors("Zoom", self.low, self.high, ends="()")
+
+    def draw(self, matrices: Array, height: int, width: int, rng: np.random.Generator) -> None:
+        matrices[:, 0, 0] = matrices[:, 1, 1] = 1 / rng.uniform(self.low, self.high, len(matrices))
+
+
+@dataclass(frozen=True)
+class Crop(Uncovering):
+    """Pads each side with `padding` pixels, and cuts out a window of the original size at random."""
+
+    padding: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("Crop: padding", self.padding, 0)
+
+    def draw(self, matrices: Array, height: int, width: int, rng: np.random.Generator) -> None:
+        matrices[:, :2, 2] = rng.integers(-self.padding, self.padding + 1, (len(matrices), 2))
+
+
+def fuses(steps: Sequence[object]) -> bool:
+    """Whether these can be one warp."""
+    moves = [step for step in steps if isinstance(step, Geometric)]
+    fills = {step.fill for step in moves if isinstance(step, Uncovering)}
+    return len(moves) == len(steps) and len({(s.column, s.layout) for s in moves}) == 1 and len(fills) <= 1
+
+
+def move(steps: Sequence[Geometric], rows: Examples, contexts: Sequence[Context], compiled: bool) -> None:
+    """Apply steps that fuse, in place. Each draws from its own context."""
+    fill = next((step.fill for step in steps if isinstance(step, Uncovering)), None)
+
+    def change(images: Array, compiled: bool) -> None:
+        count, height, width, _ = images.shape
+        if steps[0].column is None:
+            _refuse_masks(rows, contexts[0].label, (height, width))
+        total, moved = _IDENTITY, np.zeros(count, bool)
+        for step, context in zip(steps, contexts, strict=True):
+            chosen, matrices = step.choose(count, context.rng), _IDENTITY.repeat(count, axis=0)
+            step.draw(matrices, height, width, context.rng)
+            if step.p < 1:
+                matrices[~chosen] = _IDENTITY
+            total, moved = total @ matrices, moved | chosen
+        if fill is None:
+            _mirror(images, total)
+        elif moved.any():
+            at = slice(None) if moved.all() else moved
+            images[at] = _warp(images[at], total[at], fill, compiled)
+
+    steps[0].visit(rows, contexts[0], compiled, change)
+
+
+def _mirror(images: Array, matrices: Array) -> None:
+    across, down = matrices[:, 0, 0] < 0, matrices[:, 1, 1] < 0
+    images[across] = images[across, :, ::-1]
+    images[down] = images[down, ::-1]
+
+
+def _warp(images: Array, matrices: Array, fill: Fill, compiled: bool) -> Array:
+    centre = np.array([images.shape[2] - 1, images.shape[1] - 1]) / 2
+    from_corner = matrices[:, :2].copy()
+    from_corner[:, :, 2] += centre - matrices[:, :2, :2] @ centre
+    colours = [] if fill == "edge" else [fill_colours(images, fill)]
+    return run_kernel(
+        warp, images, from_corner.astype(working_type(images.dtype)), *colours, compiled=compiled
+    )
+
+
+def _refuse_masks(rows: Examples, label: str, size: tuple[int, int]) -> None:
+    shape = rows[label].shape[1:] if label in rows else ()
+    if size in (shape[:2], shape[-2:]):
+        raise DataError(
+            f"the labels in {quoted(label)} are images too, and would stay behind while the inputs move. Move "
+            "both with fl.augment.Albumentations(..., mask=...), or name a column= to move that alone."
+        )
+
+
+def _ends(setting: Any) -> tuple[float, float]:
+    return setting if isinstance(setting, tuple | list) else (-setting, setting)  # type: ignore[return-value]
+
+
+def _interval(name: str, setting: object, limit: float) -> None:
+    if isinstance(setting, numbers.Real):
+        real_number(name, setting, 0, limit, ends="[]")
+    elif isinstance(setting, tuple | list) and len(setting) == 2:
+        low = real_number(name, setting[0], -limit, limit, ends="[]")
+        real_number(f"{name}'s upper end", setting[1], low, limit, ends="[]")
+    else:
+        raise SettingError(f"{name} must be a number or a pair (low, high), not {setting!r}.")

@@ -1,0 +1,89 @@
+"""Which axes of an array are an image's rows, columns and channels."""
+
+import math
+
+import numpy as np
+
+from fedloom.data.examples import Array
+from fedloom.errors import DataError, SettingError
+
+_LAYOUTS = {"HW": "HW", "HWC": "HWC", "CHW": "CHW", "channels_last": "HWC", "channels_first": "CHW"}
+_CHANNELS = (1, 3, 4)
+_FLATTENED = (
+    "If these are flattened pixels, reshape them to (rows, height, width) with clients.map, and flatten them "
+    "again in the model or in fl.Model(preprocess=...)."
+)
+
+
+def check_layout(layout: object) -> str | None:
+    """The axes of one image, as "HW", "HWC" or "CHW". None asks for them to be inferred."""
+    if layout is None:
+        return None
+    if not isinstance(layout, str) or layout not in _LAYOUTS:
+        raise SettingError(
+            f'layout names the axes of one image: "HW", "HWC" (or "channels_last") or "CHW" (or '
+            f'"channels_first"), not {layout!r}.'
+        )
+    return _LAYOUTS[layout]
+
+
+def layout_of_batch(shape: tuple[int, ...], layout: str | None) -> str:
+    """The layout of each image in an array whose first axis counts the images."""
+    image = shape[1:]
+    if len(image) not in (2, 3) or 0 in image:
+        hint = _FLATTENED if len(image) == 1 else "An image is (height, width), with or without channels."
+        raise DataError(f"rows of shape {image} are not images. {hint}")
+    if layout is not None:
+        if len(layout) != len(image):
+            raise DataError(f'images of shape {image} do not fit layout="{layout}".')
+        return layout
+    if len(image) == 2:
+        return "HW"
+    first, last = image[0] in _CHANNELS, image[2] in _CHANNELS
+    if first == last:
+        raise DataError(
+            f'images of shape {image} could have their channels first or last. Pass layout="HWC" or "CHW".'
+        )
+    return "HWC" if last else "CHW"
+
+
+def is_one_image(shape: tuple[int, ...], layout: str | None) -> bool:
+    """Whether an array is one image rather than a batch of them."""
+    if layout is not None and len(shape) in (len(layout), len(layout) + 1):
+        return len(shape) == len(layout)
+    if layout is not None:
+        raise DataError(f'an array of shape {shape} is neither an image nor a batch with layout="{layout}".')
+    if len(shape) not in (2, 3, 4) or (len(shape) == 2 and _looks_flattened(*shape)):
+        raise DataError(
+            f"an array of shape {shape} does not look like an image or a batch of images. Reshape flattened "
+            'pixels to (rows, height, width); for one grey image of this shape, pass layout="HW".'
+        )
+    if len(shape) != 3:
+        return len(shape) == 2
+    if shape[0] > 4:
+        return shape[2] <= 4
+    if shape[0] <= 1 and shape[2] > 4:
+        return False  # Read either way, this is the same grey image.
+    raise DataError(
+        f"an array of shape {shape} could be one image with channels or a batch of {shape[0]} grey images. "
+        'Pass layout="CHW" or "HWC" for the first, or layout="HW" for the second.'
+    )
+
+
+def to_channels_last(images: Array, layout: str) -> Array:
+    """A view of shape (rows, height, width, channels)."""
+    if layout == "HW":
+        return images[..., None]
+    return np.moveaxis(images, 1, 3) if layout == "CHW" else images
+
+
+def from_channels_last(images: Array, layout: str) -> Array:
+    """Undoes `to_channels_last`."""
+    if layout == "HW":
+        return images[..., 0]
+    return np.moveaxis(images, 3, 1) if layout == "CHW" else images
+
+
+def _looks_flattened(height: int, width: int) -> bool:
+    square = any(math.isqrt(width // channels) ** 2 * channels == width for channels in (1, 3))
+    return width == 28 * 28 or (square and width >= 64 and width > 2 * height)
