@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedloom.data.describe import Description, describe
 from fedloom.data.examples import Array, Examples, copy, count_rows, join
+from fedloom.data.notebook import as_html
 from fedloom.data.schema import SchemaCheck
 from fedloom.data.source import Ids, Source, as_id
+from fedloom.data.splits import GroupSplit, RowSplit, Side, disjoint_parts
 from fedloom.data.turns import check_function, turn_in
 from fedloom.data.views import Cached, Mapped, Selected
 from fedloom.errors import (
@@ -17,10 +20,14 @@ from fedloom.errors import (
     UnknownClientError,
     name_of,
     quoted,
+    real_number,
     user_code,
     whole_number,
 )
 from fedloom.seeds import rng
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Federation(Mapping[str, Examples]):
@@ -77,6 +84,22 @@ class Federation(Mapping[str, Examples]):
         first = ", ".join(map(quoted, self.source.ids[:3])) + (", ..." if len(self) > 3 else "")
         return f"<Federation of {len(self):,} client{'s' * (len(self) != 1)}: {first or 'none'}>"
 
+    def _repr_html_(self) -> str:
+        return as_html(self.source, self.classes)
+
+    def describe(self, label: str | None = None) -> Description:
+        """Sizes, label counts and label skew, of the real rows. Reads every client once.
+
+        `label` names the column of classes. By default that is `y`, if it holds classes.
+        """
+        return describe(self.source, label, self.classes)
+
+    def plot(self, label: str | None = None) -> "Figure":
+        """A figure of each client's size and mix of classes, to show in a notebook or to `savefig`."""
+        from fedloom.data.plot import plot
+
+        return plot(self.describe(label))
+
     def sizes(self) -> dict[str, int]:
         """Each client's rows, synthetic ones too. Reads the clients whose size the source does not know."""
         sizes = {}
@@ -116,6 +139,35 @@ class Federation(Mapping[str, Examples]):
         if whole_number("n", n, 0) > len(self):
             raise SettingError(f"Cannot draw {n:,} distinct clients from {len(self):,}. Ask for fewer.")
         return self._at(rng(seed, "sample").choice(len(self), n, replace=False))
+
+    def split_clients(self, sizes: Sequence[float], seed: int = 0) -> tuple["Federation", ...]:
+        """Disjoint cohorts, drawn at random: one for each of `sizes`, which are counts or fractions."""
+        return tuple(map(self._at, disjoint_parts(len(self), sizes, seed)))
+
+    def split_examples(
+        self,
+        test_fraction: float,
+        seed: int = 0,
+        stratify: str | bool | None = None,
+        group: str | None = None,
+    ) -> tuple["Federation", "Federation"]:
+        """`(train, test)`, both with every client. The test side has `test_fraction` of each one's real rows.
+
+        `stratify` names a column, or is True for `y`, whose classes each give up that fraction. `group` names
+        a column, such as a patient's id, whose rows stay on one side, even where several clients have some;
+        with it every client is read once, now. Synthetic rows are never on the test side.
+        """
+        for name, column in ("stratify", stratify), ("group", group):
+            if not isinstance(column, str | bool | None):
+                raise SettingError(f"{name} takes the name of a column, not {type(column).__name__}.")
+        rows = RowSplit(
+            real_number("test_fraction", test_fraction, 0, 1, ends="()"),
+            whole_number("seed", seed, 0),
+            "y" if stratify is True else stratify or None,
+        )
+        split = rows if group is None else GroupSplit(self.source, rows, group)
+        train, test = Side(self.source, split, test=False), Side(self.source, split, test=True)
+        return self._over(train), self._over(test)
 
     def save(self, path: str | PathLike[str], *, reference: bool = False) -> None:
         """Write the clients to a folder that `fedloom.load` opens.

@@ -8,7 +8,7 @@ from fedloom.data.examples import Array, Examples, column_of
 from fedloom.errors import DataError, quoted
 
 # Fractional labels with more distinct values than this are taken for measurements.
-_MOST_FRACTIONAL_CLASSES = 100
+MOST_FRACTIONAL_CLASSES = 100
 
 
 def classes_of(examples: Examples, name: str, where: str, argument: str = "label") -> tuple[list[Any], Array]:
@@ -21,8 +21,8 @@ def classes_of(examples: Examples, name: str, where: str, argument: str = "label
         return [], np.zeros(0, np.intp)
     where = f"{where}: {quoted(name)}"
     labels = _one_label_a_row(column, where)
-    values, codes = distinct(labels, where)
-    if len(values) > _MOST_FRACTIONAL_CLASSES and any(isinstance(value, float) for value in values):
+    values, codes = _distinct(labels, where)
+    if len(values) > MOST_FRACTIONAL_CLASSES and any(isinstance(value, float) for value in values):
         raise DataError(
             f"{where} has {len(values):,} distinct fractional values, so it does not hold classes. "
             f"Bin it into a new column, with np.digitize for example, and set {argument} to that."
@@ -30,18 +30,30 @@ def classes_of(examples: Examples, name: str, where: str, argument: str = "label
     return values, codes
 
 
-def distinct(column: Array, where: str) -> tuple[list[Any], Array]:
-    """The distinct values of a one-dimensional column, sorted, and each row's position among them."""
+def groups_of(examples: Examples, name: str, where: str, argument: str) -> tuple[list[Any], Array]:
+    """The distinct values of a column of ids, sorted, and each row's position among them."""
+    column = column_of(examples, name, where, argument)
+    where = f"{where}: {quoted(name)}"
+    if column.size != len(column):
+        raise DataError(f"{where} has rows of shape {column.shape[1:]}. Name a column with one id a row.")
+    return _distinct(column.reshape(-1), where)
+
+
+def _distinct(column: Array, where: str) -> tuple[list[Any], Array]:
     if column.dtype != object:
         unique, codes = np.unique(column, return_inverse=True)
         values = unique.tolist()
+        if column.dtype.kind == "M":  # tolist gives a date, a time or a bare number, by the unit.
+            values = [None if np.isnat(time) else str(time) for time in unique]
     else:
         try:
             # Sorting only the distinct values is many times faster than np.unique on objects.
             values = sorted(set(column))
         except TypeError:
             kinds = ", ".join(sorted({type(value).__name__ for value in column}))
-            raise DataError(f"{where} holds {kinds}. Give every row one number, or every row text.") from None
+            raise DataError(
+                f"{where} holds {kinds}. Give every row one number, or every row text, with none missing."
+            ) from None
         position = {value: code for code, value in enumerate(values)}
         codes = np.fromiter(map(position.__getitem__, column), np.intp, len(column))
         values = [value.item() if isinstance(value, np.generic) else value for value in values]

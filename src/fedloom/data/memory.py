@@ -100,7 +100,7 @@ def _row_numbers(client_id: object, value: object, total: int) -> Array:
         len(rows) and (rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= total)
     ):
         raise DataError(
-            f"client {quoted(client_id)}: the partitioner must give a list of row numbers from 0 to {total - 1}."
+            f"client {quoted(client_id)}: the partitioner must give row numbers from 0 to {total - 1}."
         )
     return rows.astype(np.intp, copy=False)
 

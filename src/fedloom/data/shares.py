@@ -10,7 +10,7 @@ from fedloom.errors import SettingError, real_number, whole_number
 
 
 def counts_or_fractions(sizes: object) -> tuple[int, ...] | tuple[float, ...]:
-    """The user's `sizes`, checked: all ints if every one is a whole number's type, and else all floats."""
+    """The user's `sizes`, checked: ints if all of them are ints, and floats otherwise."""
     given = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else []
     if not given:
         raise SettingError(
@@ -30,7 +30,8 @@ def apportion(total: int, weights: Array) -> Array:
 
 
 def deal(total: int, weights: Array, rng: np.random.Generator) -> Array:
-    """An owner for each of `total` things. Each owner's share is rounded up or down at random, without bias."""
+    """An owner for each of `total` things. Shares are rounded up or down at random, without bias."""
     ends = np.cumsum(weights, dtype=np.float64)
     points = (np.arange(total) + rng.random()) / max(total, 1) * ends[-1]
-    return np.searchsorted(ends, np.minimum(points, np.nextafter(ends[-1], 0)), side="right")
+    owners: Array = np.searchsorted(ends, np.minimum(points, np.nextafter(ends[-1], 0)), side="right")
+    return owners

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedloom.data.examples import Array, Examples, column_of, count_rows
-from fedloom.data.labels import distinct, rows_by_code
+from fedloom.data.examples import Array, Examples, count_rows
+from fedloom.data.labels import groups_of, rows_by_code
 from fedloom.data.shares import apportion, counts_or_fractions
 from fedloom.data.source import as_id
 from fedloom.errors import DataError, SettingError, quoted, whole_number
@@ -75,14 +75,10 @@ class ByColumn:
     name: str
 
     def split(self, examples: Examples, seed: int = 0) -> dict[str, Array]:
-        column = column_of(examples, self.name, "ByColumn", "name")
-        where = f"ByColumn: {quoted(self.name)}"
-        if column.size != len(column):
-            raise DataError(f"{where} has rows of shape {column.shape[1:]}. Name a column with one id a row.")
-        column = column.reshape(-1)
-        values, codes = distinct(column.astype(str) if column.dtype.kind in "bM" else column, where)
+        values, codes = groups_of(examples, self.name, "ByColumn", "name")
         try:
-            clients = zip([as_id(value) for value in values], rows_by_code(codes, len(values)), strict=True)
+            ids = [str(value) if isinstance(value, bool) else as_id(value) for value in values]
         except DataError as error:
-            raise DataError(f"{where}: {error}") from None
+            raise DataError(f"ByColumn: {quoted(self.name)}: {error}") from None
+        clients = zip(ids, rows_by_code(codes, len(ids)), strict=True)
         return dict(sorted(clients, key=lambda client: client[1][0]))

@@ -21,7 +21,8 @@ def enough_rows(examples: Examples, needed: int, partitioner: object) -> int:
     rows = count_rows(examples)
     if rows < needed:
         raise SettingError(
-            f"{partitioner!r} needs at least {needed:,} rows, but the data has {rows:,}. Ask for fewer clients."
+            f"{partitioner!r} needs at least {needed:,} rows, but the data has {rows:,}. "
+            "Ask for fewer clients."
         )
     return rows
 

@@ -1,0 +1,141 @@
+"""Holding data out: whole clients, or some of every client's rows."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.examples import Array, Examples, count_rows, is_real, take
+from fedloom.data.labels import classes_of, groups_of, rows_by_code
+from fedloom.data.shares import apportion, counts_or_fractions
+from fedloom.data.source import Source
+from fedloom.data.views import View
+from fedloom.errors import DataError, SettingError, quoted
+from fedloom.seeds import rng
+
+
+def disjoint_parts(total: int, sizes: object, seed: int) -> list[Array]:
+    """Positions below `total`, drawn at random into one part for each of `sizes`."""
+    asked = np.array(counts_or_fractions(sizes))
+    counts = asked if asked.dtype.kind != "f" else _counts_of(asked, total)
+    if counts.sum() > total:
+        raise SettingError(
+            f"sizes asks for {counts.sum():,} clients, but there are {total:,}. Ask for fewer."
+        )
+    return np.split(rng(seed, "split clients").permutation(total), np.cumsum(counts))[:-1]
+
+
+def _counts_of(fractions: Array, total: int) -> Array:
+    rest = 1 - math.fsum(fractions)
+    if rest < -1e-6:
+        raise SettingError(
+            f"The fractions in sizes add up to {1 - rest:g}, which is more than 1. "
+            "Give either fractions or counts, and write counts as ints."
+        )
+    counts = apportion(total, np.append(fractions, rest if rest > 1e-6 else 0))[:-1]
+    if (lost := fractions[(counts == 0) & (fractions > 0)]).size:
+        raise SettingError(f"{lost[0]:g} of {total:,} clients rounds to none. Give sizes as counts instead.")
+    return counts
+
+
+@dataclass(frozen=True)
+class RowSplit:
+    """Holds out rows at random, each client by itself."""
+
+    fraction: float
+    seed: int
+    stratify: str | None
+
+    def sides(self, examples: Examples, client_id: str) -> tuple[Array, Array]:
+        """Masks of the client's training rows and test rows."""
+        draws = rng(self.seed, "split examples", client_id=client_id)
+        real = np.flatnonzero(is_real(examples))
+        order = draws.permutation(len(real))
+        if self.stratify is not None:
+            order = order[np.argsort(_strata(examples, self.stratify, client_id)[real][order], kind="stable")]
+        # Evenly spaced picks from a random start give every class its share, rounded up or down without bias.
+        picked = np.diff(np.floor(np.arange(len(real) + 1) * self.fraction + draws.random())) > 0
+        test = np.zeros(count_rows(examples), bool)
+        test[real[order[picked]]] = True
+        return ~test, test
+
+
+class GroupSplit:
+    """Holds out whole groups. Reads every client once, because a group may have rows in several."""
+
+    def __init__(self, source: Source, settings: RowSplit, group: str) -> None:
+        self._group = group
+        self._held_out: dict[Any, bool] = {}
+        # In order of id, so that the split does not depend on the order of the clients.
+        for client_id in sorted(source.ids):
+            examples = source.read(client_id)
+            if (real := is_real(examples)).any():
+                self._place_groups(take(examples, real), client_id, settings)
+        if len(set(self._held_out.values())) < 2:
+            raise DataError(
+                f"Keeping each {quoted(group)} whole leaves one side with no rows: there are "
+                f"{len(self._held_out):,} groups in {len(source.ids):,} clients. Choose a finer group or "
+                "another test_fraction, or hold out whole clients with split_clients."
+            )
+
+    def sides(self, examples: Examples, client_id: str) -> tuple[Array, Array]:
+        """Masks of the client's training rows and test rows."""
+        groups, codes = groups_of(examples, self._group, f"client {quoted(client_id)}", "group")
+        held_out = np.array([self._held_out.get(group, False) for group in groups], bool)[codes]
+        # A held-out group's synthetic rows are on neither side: training on them would leak it.
+        return ~held_out, held_out & is_real(examples)
+
+    def _place_groups(self, examples: Examples, client_id: str, settings: RowSplit) -> None:
+        groups, codes = groups_of(examples, self._group, f"client {quoted(client_id)}", "group")
+        strata = np.zeros_like(codes)
+        if settings.stratify is not None:
+            strata = _strata(examples, settings.stratify, client_id)
+        totals = np.bincount(strata)
+        # Each group's share of each class, so that a rare class weighs as much as a common one.
+        shares = (
+            np.array(
+                [
+                    np.bincount(strata[rows], minlength=len(totals))
+                    for rows in rows_by_code(codes, len(groups))
+                ]
+            )
+            / totals
+        )
+        lacking = settings.fraction - shares[[self._held_out.get(group, False) for group in groups]].sum(
+            axis=0
+        )
+        order = rng(settings.seed, "split groups", client_id=client_id).permutation(len(groups))
+        free = [code for code in order if groups[code] not in self._held_out]
+        chosen = _come_close(lacking, shares[free])
+        if len(free) == len(groups) > 1 and chosen.all() == chosen.any():
+            chosen[0] = not chosen[0]  # A client that can have both sides gets both.
+        self._held_out.update(zip([groups[code] for code in free], chosen.tolist(), strict=True))
+
+
+def _come_close(target: Array, parts: Array) -> Array:
+    """Take each of `parts` in turn if that brings their sum closer to `target`."""
+    chosen = np.zeros(len(parts), bool)
+    for index, part in enumerate(parts):
+        if part @ part < 2 * target @ part:
+            chosen[index], target = True, target - part
+    return chosen
+
+
+def _strata(examples: Examples, name: str, client_id: str) -> Array:
+    return classes_of(examples, name, f"client {quoted(client_id)}", "stratify")[1]
+
+
+class Side(View):
+    """The training or the test rows of every client."""
+
+    def __init__(self, parent: Source, split: RowSplit | GroupSplit, *, test: bool) -> None:
+        super().__init__(parent)
+        self._split, self._test = split, test
+
+    def read(self, client_id: str) -> Examples:
+        examples = self.parent.read(client_id)
+        if count_rows(examples) == 0:
+            return examples
+        train, test = self._split.sides(examples, client_id)
+        return take(examples, test if self._test else train)

@@ -1,0 +1,160 @@
+"""Scaling features to mean 0 and standard deviation 1, by statistics of the training clients alone."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from fedloom.data.examples import Array, Examples, as_examples, column_of, count_real_rows, real_rows
+from fedloom.data.federation import Federation
+from fedloom.errors import DataError, SettingError, quoted
+
+_MOST_CHANNELS = 4
+_VALUES_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Standardize:
+    """A `batch -> batch` function that gives `(x - mean) / std` as float32. A NaN becomes 0: the mean.
+
+    `mean` and `std` have one value for each position along `axis`, or a single value if `axis` is None.
+    Make one with `Standardize.fit(clients)`, and give it to `Model` as `preprocess`.
+    """
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    column: str = "x"
+    axis: int | None = -1
+
+    def __post_init__(self) -> None:
+        mean, std = np.ravel(self.mean).astype(float), np.ravel(self.std).astype(float)
+        if len(mean) != len(std) or not (np.isfinite([mean, std]).all() and (std > 0).all()):
+            raise SettingError("Standardize needs one finite mean and one std above 0 for each feature.")
+        object.__setattr__(self, "mean", tuple(mean.tolist()))
+        object.__setattr__(self, "std", tuple(std.tolist()))
+
+    @classmethod
+    def fit(
+        cls, clients: Federation | Examples, column: str = "x", *, axis: int | Literal["auto"] | None = "auto"
+    ) -> "Standardize":
+        """Measure the real rows of `clients`, one client at a time. Values that are not finite are left out.
+
+        Each position along `axis` of a batch is measured by itself; None measures all values together.
+        "auto" means each feature of a table or a sequence, and each channel of images. A feature that never
+        varies gets a `std` of 1.
+        """
+        moments = None
+        for where, values in _real_values(clients, column):
+            if moments is None:
+                along = _feature_axis(values) if axis == "auto" else axis
+                moments = _Moments(_width(values, along, where))
+            _check_width(values, along, len(moments.count), where)
+            block = max(1, _VALUES_AT_ONCE // max(values[0].size, 1))
+            for start in range(0, len(values), block):
+                part = values[start : start + block]
+                moments.add(part if along is None else np.moveaxis(part, along, -1))
+        if moments is None:
+            raise DataError("Standardize.fit: the clients have no real rows to measure.")
+        return cls(*moments.mean_and_std(), column, along)
+
+    def __call__(self, batch: Examples) -> Examples:
+        values = _numbers(batch, self.column, "Standardize")
+        if len(values) == 0:
+            return {**batch, self.column: values.astype(np.float32)}
+        _check_width(values, self.axis, len(self.mean), f"Standardize: {quoted(self.column)}")
+        shape = [1] * values.ndim
+        shape[self.axis or 0] = -1
+        # A wide input is centred before it is narrowed, or a large offset would swallow its detail.
+        dtype = np.result_type(values.dtype, np.float32)
+        scaled = values - np.array(self.mean, dtype).reshape(shape)
+        scaled /= np.array(self.std, dtype).reshape(shape)
+        if values.dtype.kind == "f":
+            scaled[np.isnan(values)] = 0
+        return {**batch, self.column: scaled.astype(np.float32, copy=False)}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as JSON values, from which `from_dict` makes an equal function."""
+        return {"mean": list(self.mean), "std": list(self.std), "column": self.column, "axis": self.axis}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Standardize":
+        """The function that gave these values from `to_dict`."""
+        try:
+            return cls(**values)
+        except (TypeError, ValueError) as error:
+            raise SettingError(f"These are not the values of Standardize.to_dict(): {error}") from error
+
+
+class _Moments:
+    """Running statistics of each feature, merged a block at a time (Chan, Golub and LeVeque)."""
+
+    def __init__(self, width: int) -> None:
+        self.count, self._mean, self._squares = np.zeros((3, width))
+        self._low, self._high = np.full(width, np.inf), np.full(width, -np.inf)
+
+    def add(self, values: Array) -> None:
+        values = values.astype(np.float64).reshape(-1, len(self.count))
+        seen = np.isfinite(values)
+        count = seen.sum(axis=0)
+        mean = values.sum(axis=0, where=seen) / np.maximum(count, 1)
+        shift, share = mean - self._mean, count / np.maximum(self.count + count, 1)
+        self._squares += np.square(values - mean).sum(axis=0, where=seen) + shift**2 * self.count * share
+        self._mean += shift * share
+        self.count += count
+        self._low = np.minimum(self._low, values.min(axis=0, where=seen, initial=np.inf))
+        self._high = np.maximum(self._high, values.max(axis=0, where=seen, initial=-np.inf))
+
+    def mean_and_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        # Rounding gives a constant feature a tiny variance, so it is known by its range instead.
+        std = np.sqrt(self._squares / np.maximum(self.count, 1))
+        mean = np.where(self._low == self._high, self._low, self._mean)
+        return tuple(mean), tuple(np.where((self._low < self._high) & (std > 0), std, 1.0))
+
+
+def _real_values(clients: Federation | Examples, column: str) -> Iterator[tuple[str, Array]]:
+    parts: Iterable[tuple[str, Examples]]
+    if isinstance(clients, Federation):
+        parts = ((f"client {quoted(client_id)}", clients.peek(client_id)) for client_id in clients)
+    else:
+        parts = [("Standardize.fit", as_examples(clients, "Standardize.fit"))]
+    for where, examples in parts:
+        if count_real_rows(examples):
+            yield f"{where}: {quoted(column)}", _numbers(real_rows(examples), column, where)
+
+
+def _numbers(examples: Examples, column: str, where: str) -> Array:
+    values = np.asarray(column_of(examples, column, where, "Standardize's column"))
+    if values.dtype.kind not in "biuf":
+        raise DataError(
+            f"{where}: {quoted(column)} has dtype {values.dtype}. "
+            "Standardize needs numbers, in rows of one shape."
+        )
+    return values
+
+
+def _feature_axis(values: Array) -> int | None:
+    row = values.shape[1:]
+    grey_images = len(row) == 2 and row[1] > _MOST_CHANNELS and (row[0] == row[1] or values.dtype == np.uint8)
+    if not row or grey_images:
+        return None
+    return 1 if len(row) > 2 and row[0] <= _MOST_CHANNELS < row[-1] else -1
+
+
+def _width(values: Array, axis: int | None, where: str) -> int:
+    if axis is None:
+        return 1
+    if not isinstance(axis, int) or not 0 < abs(axis) < values.ndim:
+        raise DataError(
+            f"{where} has shape {values.shape}, so axis={axis!r} is not one of its features' axes. "
+            "Axis 0 counts the rows; use axis=None to treat all values alike."
+        )
+    return int(values.shape[axis])
+
+
+def _check_width(values: Array, axis: int | None, width: int, where: str) -> None:
+    if _width(values, axis, where) != width:
+        raise DataError(
+            f"{where} has shape {values.shape}, but the statistics are for {width} features "
+            f"along axis {axis}. Fit Standardize on data that is shaped like this."
+        )
