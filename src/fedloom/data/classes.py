@@ -1,0 +1,44 @@
+"""Class names, and the numbers that stand for them."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from fedloom.data.examples import Array
+from fedloom.errors import DataError, SettingError, quoted
+
+
+def class_name(value: object) -> str:
+    """A label as text, with its accents composed: macOS gives file names with them apart."""
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return unicodedata.normalize("NFC", text)
+
+
+def as_classes(classes: Iterable[object] | None) -> list[str] | None:
+    """The user's `classes=` as distinct names in a fixed order."""
+    if classes is None:
+        return None
+    if isinstance(classes, str | bytes) or not isinstance(classes, Iterable):
+        raise SettingError(f'classes must list the labels, as in ["cat", "dog"], not {classes!r}.')
+    names = list(map(class_name, classes))
+    if not names or len(set(names)) < len(names):
+        raise SettingError(f"classes must list each label once, not {names!r}.")
+    return sorted(names) if isinstance(classes, set | frozenset) else names
+
+
+def holds_text(labels: Array) -> bool:
+    return labels.dtype == object and any(isinstance(label, str | bytes) for label in labels.flat)
+
+
+def number_by(classes: Sequence[str], labels: Array, where: str) -> Array:
+    """Text labels as their int64 places in `classes`."""
+    places = {name: place for place, name in enumerate(classes)}
+    codes = {label: places.get(class_name(label)) for label in dict.fromkeys(labels.flat)}
+    for label, code in codes.items():
+        if code is None:
+            raise DataError(
+                f"{where}: the label {quoted(class_name(label))} is not one of the classes "
+                f"{', '.join(map(quoted, classes[:20]))}. Mend it, or add it to the training classes."
+            )
+    return np.fromiter(map(codes.__getitem__, labels.flat), np.int64, labels.size).reshape(labels.shape)

@@ -1,0 +1,213 @@
+"""Clients from folders of images, decoded when they are asked for."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.classes import class_name, number_by
+from fedloom.data.decoding import MAX_PIXELS, SUFFIXES, Form, decode, read_form
+from fedloom.data.examples import Array, Examples
+from fedloom.data.federation import Federation
+from fedloom.data.labels import rows_by_code
+from fedloom.data.listing import PathLike, is_clutter, warn_of_skipped
+from fedloom.data.memory import from_arrays
+from fedloom.data.source import Ids, Source
+from fedloom.errors import DataError, FedloomWarning, SettingError, quoted, whole_number
+from fedloom.partition import Partitioner
+from fedloom.progress import progress
+
+_LAYOUTS = "Lay the images out as class/image or as client/class/image."
+_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+
+
+def from_image_folder(
+    path: PathLike,
+    partition: Partitioner | None = None,
+    size: int | tuple[int, int] | None = None,
+    like: Federation | None = None,
+    seed: int = 0,
+) -> Federation:
+    """Images as `x`, with channels last and at the files' bit depth, and their classes as `y`.
+
+    Args:
+        path: A folder of `class/image` or of `client/class/image`. With `like`, it may be a folder of
+            images alone, which are read in the order of their names and have no `y`.
+        partition: Deals the images out, by `seed`. Without it, `class/image` is the one client "all".
+        size: The side, or the (height, width), to stretch every image to. Mixed sizes need it.
+        like: The training federation, whose classes, size, channels and type are used again.
+    """
+    root = Path(path).expanduser().absolute()
+    learned = _learned_by(like)
+    wanted = _as_size(size)
+    files = _find_images(root)
+    folders = [file.relative_to(root).parts[:-1] for file in files]
+    depth = _depth(files, folders, may_be_flat=learned is not None)
+    names = [class_name(folder[-1]) for folder in folders if folder]
+
+    if learned is None:
+        classes, form = _classes(names, root), _common_form(files, wanted)
+    else:
+        classes, form = learned["classes"], Form(**learned["form"])
+        if wanted not in (None, (form.height, form.width)):
+            raise SettingError(f"like= has images of size {(form.height, form.width)}. Leave size= out.")
+    labels = number_by(classes, np.array(names, object), quoted(root)) if depth else None
+
+    everyone = np.arange(len(files))
+    if partition is not None:
+        index = {"row": everyone} if labels is None else {"row": everyone, "y": labels}
+        rows = {key: dealt["row"] for key, dealt in from_arrays(index, partition, seed).items()}
+    elif depth == 2:
+        ids, owners = np.unique([folder[0] for folder in folders], return_inverse=True)
+        rows = dict(zip(ids.tolist(), rows_by_code(owners, len(ids)), strict=True))
+    else:
+        rows = {"all": everyone}
+    if depth == 2 and {folder[0].lower() for folder in folders} <= _SPLITS:
+        raise DataError(
+            f"The folders in {quoted(root)} are splits, not clients. Read each by itself, such as "
+            f"{quoted(root / folders[-1][0])}, and pass the training federation as like= for the others."
+        )
+    encoding = {"kind": "images", "classes": classes, "form": asdict(form)}
+    return Federation(ImageSource(files, labels, rows, form), classes=classes, encoding=encoding)
+
+
+class ImageSource(Source):
+    """Clients that are lists of image files."""
+
+    def __init__(
+        self, files: Sequence[Path], labels: Array | None, rows: Mapping[str, Array], form: Form
+    ) -> None:
+        self._files, self._labels, self._rows, self._form = files, labels, rows, form
+        self._ids = Ids(rows)
+
+    @property
+    def ids(self) -> Ids:
+        return self._ids
+
+    def read(self, client_id: str) -> Examples:
+        rows, form = self._rows[client_id], self._form
+        x = np.empty((len(rows), form.height, form.width, form.channels), form.dtype)
+        try:
+            for place, row in enumerate(rows):
+                x[place] = decode(self._files[row], form)
+        except DataError as error:
+            raise DataError(f"client {quoted(client_id)}: {error}") from error
+        return {"x": x} if self._labels is None else {"x": x, "y": self._labels[rows]}
+
+    def size(self, client_id: str) -> int:
+        return len(self._rows[client_id])
+
+
+def _learned_by(like: Federation | None) -> Mapping[str, Any] | None:
+    if like is None:
+        return None
+    if not isinstance(like, Federation) or not like.encoding or like.encoding.get("kind") != "images":
+        raise SettingError(
+            "like must be a federation that from_image_folder made, or a view or saved copy of one."
+        )
+    return like.encoding
+
+
+def _as_size(size: object) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
+    height, width = (whole_number("size, or each of its two sides,", side) for side in sides)
+    if height * width > MAX_PIXELS:
+        raise SettingError(f"size={size!r} is more than the limit of {MAX_PIXELS:,} pixels.")
+    return height, width
+
+
+def _find_images(root: Path) -> list[Path]:
+    if not root.is_dir():
+        raise DataError(f"There is no folder {quoted(root)}. Check the path and the working folder.")
+    images: list[Path] = []
+    others: list[Path] = []
+
+    def visit(folder: Path, depth: int) -> None:
+        try:
+            with os.scandir(folder) as listing:
+                entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+        except OSError as error:
+            raise DataError(f"The folder {quoted(folder)} cannot be read: {error.strerror}.") from error
+        for name, is_folder in entries:
+            # A class or an image may well be called "license" or "notice".
+            is_image = not is_folder and (folder / name).suffix.lower() in SUFFIXES
+            if is_clutter(name, notes=not (is_folder or is_image)):
+                continue
+            if is_folder and depth == 2:
+                raise DataError(f"{quoted(folder / name)} is a third level of folders. {_LAYOUTS}")
+            if is_folder:
+                visit(folder / name, depth + 1)
+            elif is_image or depth:
+                (images if is_image else others).append(folder / name)
+
+    visit(root, 0)
+    if not images:
+        raise DataError(f"{quoted(root)} holds no file that ends in {', '.join(sorted(SUFFIXES))}.")
+    warn_of_skipped(others, "not a known kind of image.")
+    return images
+
+
+def _depth(files: Sequence[Path], folders: Sequence[tuple[str, ...]], *, may_be_flat: bool) -> int:
+    """The levels of folders above every image."""
+    at_depth = {len(folder): file for file, folder in zip(files, folders, strict=True)}
+    if len(at_depth) > 1:
+        shallow, deep = at_depth[min(at_depth)], at_depth[max(at_depth)]
+        raise DataError(f"{quoted(shallow)} and {quoted(deep)} are at different depths. {_LAYOUTS}")
+    if 0 in at_depth and not may_be_flat:
+        raise DataError(f"{quoted(files[0])} is in no class's folder. {_LAYOUTS} For new images, pass like=.")
+    return next(iter(at_depth))
+
+
+def _classes(names: Sequence[str], root: Path) -> list[str]:
+    classes = sorted(set(names))
+    spellings: dict[str, str] = {}
+    for name in classes:
+        # Single letters are classes of their own in either case, as in handwriting.
+        if (other := spellings.setdefault(name.strip().casefold(), name)) != name and len(name) > 1:
+            raise DataError(
+                f"{quoted(root)} has class folders {quoted(other)} and {quoted(name)}. Spell them alike, or "
+                "give them names that differ by more than letter case."
+            )
+    return classes
+
+
+def _common_form(files: Sequence[Path], size: tuple[int, int] | None) -> Form:
+    """The form that loses nothing of any image. Only headers are read."""
+    forms: dict[Form, Path] = {}
+    faults, deep_colour = [], []
+    with progress("Reading image headers", len(files)) as advance:
+        for file in files:
+            try:
+                form, loses_bits = read_form(file)
+            except DataError as error:
+                faults.append(error)
+            else:
+                forms.setdefault(form, file)
+                deep_colour += [file] if loses_bits else []
+            advance()
+    if not forms:
+        raise faults[0]
+    if faults:
+        _warn(f"{faults[0]} Its client cannot be read until then. Such files: {len(faults):,}.")
+    if deep_colour:
+        _warn(f"{quoted(deep_colour[0])} has 16 bits in each of several channels. Only 8 of them are read.")
+
+    sizes = {(form.height, form.width): file for form, file in forms.items()}
+    if size is None and len(sizes) > 1:
+        (one, file), (other, other_file) = list(sizes.items())[:2]
+        raise DataError(
+            f"{quoted(file)} has size {one} but {quoted(other_file)} has {other}. "
+            "Pass size=(height, width) to bring every image to one size."
+        )
+    dtype = max((form.dtype for form in forms), key=lambda name: np.dtype(name).itemsize)
+    return Form(*(size or next(iter(sizes))), max(form.channels for form in forms), dtype)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FedloomWarning, stacklevel=4)

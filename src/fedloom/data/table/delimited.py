@@ -1,0 +1,215 @@
+"""Read CSV and its relatives. The first rows are studied in Python, and Arrow parses the rest."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from fedloom.data.table.layout import HEAD, Layout, Rows, find_layout, make_sheet
+from fedloom.data.table.notation import evident_decimal, is_number, plain_number
+from fedloom.data.table.sheet import Reading, Sheet, fold
+from fedloom.errors import DataError, SettingError, quoted
+
+MAX_COLUMNS = 200_000
+# Where several fit equally well the comma comes last, since it may be the decimal mark.
+_SEPARATORS = "\t;|,"
+_HEAD_CELLS = 5_000
+_LINE = re.compile(rb"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
+
+
+def read_delimited(data: bytes, reading: Reading, where: str) -> Sheet:
+    data = _as_utf8(data, reading.charset, where)
+    data, separator = _find_separator(data)
+    rows, ends = _first_rows(data, separator)
+    layout = find_layout(rows, reading, where)
+    body = [row for row in rows[layout.start :] if any(row)]
+    width = _width(body, layout)
+    if width > MAX_COLUMNS:
+        raise DataError(f"{where} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Save it as npy.")
+
+    body = body[: 2 + _HEAD_CELLS // width]
+    sample = {i: [row[i] for row in body if i < len(row)] for i in range(width)}
+    sample = {i: cells for i, cells in sample.items() if i not in _text_columns(layout, reading, width)}
+    decimal = reading.decimal or evident_decimal(sample.values())
+    mark = decimal or ("." if separator == "," else None)
+    plain = re.compile(f"{plain_number(mark or '.')}|nan|", re.IGNORECASE)
+    numeric = [i for i, cells in sample.items() if all(plain.fullmatch(cell[:400]) for cell in cells)]
+    if mark is None or reading.as_text is None:
+        numeric = []
+
+    start = ends[layout.start - 1] if layout.start else 0
+    parser = _Parser(separator, width, layout.start + 1, where)
+    table = parser.quickly(data, start, numeric, mark or ".")
+    if table is None:
+        table = parser.carefully(data[start:])
+    sheet = make_sheet(table, layout, parser.first_row, where)
+    return replace(sheet, decimal=decimal, doubt_points=separator != ",")
+
+
+def _as_utf8(data: bytes, charset: str | None, where: str) -> bytes:
+    name = charset or json.detect_encoding(data)  # By the byte-order mark, or else by the zero bytes.
+    if name == "utf-8" and data.isascii():
+        return data
+    try:
+        return data.decode(name).removeprefix("\ufeff").encode()
+    except LookupError:
+        raise SettingError(f"charset={charset!r} is not an encoding that Python knows.") from None
+    except UnicodeError as error:
+        # Western text has its accents one or two at a time. Other scripts, and damaged UTF-8, do not.
+        if not charset and name == "utf-8" and not re.search(rb"[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]", data):
+            return _as_utf8(data, "cp1252", where)
+        raise DataError(
+            f"{where} is not a table of text in {name} ({error}). Save it as UTF-8, or name its encoding, "
+            'as in from_table(..., charset="cp1251").'
+        ) from error
+
+
+def _first_rows(data: bytes, separator: str) -> tuple[list[list[str]], list[int]]:
+    """The first rows with their cells stripped, and the offset at which each ends."""
+    lines, end = _LINE.finditer(data), 0
+
+    def next_line() -> str:
+        nonlocal end
+        end = (line := next(lines)).end()
+        return line[0].decode()
+
+    rows, ends = [], []
+    reader = csv.reader(iter(next_line, None), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in itertools.islice(reader, HEAD):
+            rows.append([cell.strip(" \t\0\xa0") for cell in row])
+            ends.append(end)
+    except csv.Error:
+        pass  # A cell too long for the csv module. The rows before it will do.
+    return rows, ends
+
+
+def _find_separator(data: bytes) -> tuple[bytes, str]:
+    """The separator, and the text to which it applies."""
+    if told := re.match(rb'"?sep=([ -!#-~\t])"?[,;\t ]*(?=[\r\n])', data, re.IGNORECASE):
+        return data[told.end() :], told[1].decode()
+
+    def steadiness(separator: str) -> float:
+        widths = [len(row) for row in _first_rows(data, separator)[0] if any(row)]
+        counts = Counter(width for width in widths if width > 1)
+        return max(counts.values()) / len(widths) if counts else 0
+
+    head = b"".join(line[0] for line in itertools.islice(_LINE.finditer(data), HEAD))
+    present = [separator for separator in _SEPARATORS if separator.encode() in head]
+    if present:
+        return data, present[0] if len(present) == 1 else max(present, key=steadiness)
+    last = head.decode().strip().rpartition("\n")[2].split()
+    if len(last) > 1 and sum(map(is_number, last)) * 2 >= len(last):
+        # Numbers set apart by spaces, as NumPy's savetxt and many old data sets have them.
+        return re.sub(rb" +", b",", re.sub(rb"(?m)^#? +|(?<! ) ++(?=\r|$)", b"", data)), ","
+    return data, ","
+
+
+def _width(body: Rows, layout: Layout) -> int:
+    named = max((i + 1 for i, name in enumerate(layout.names or ()) if name), default=1)
+    return max(named, Counter(map(len, body)).most_common(1)[0][0] if body else 1)
+
+
+def _text_columns(layout: Layout, reading: Reading, width: int) -> set[int]:
+    keys = reading.as_text or ()
+    names = {fold(key) for key in keys if isinstance(key, str)}
+    found = {i for i, name in enumerate(layout.names or map(str, range(width))) if fold(name) in names}
+    # A position from the end moves by one if a separator ends each row.
+    positions = [key for key in keys if not isinstance(key, str)]
+    return found | {key % width for key in positions} | {(key - 1) % width for key in positions if key < 0}
+
+
+class _Parser:
+    """Arrow's parser, for rows of `width` fields. Empty lines are kept, so that rows keep their numbers."""
+
+    def __init__(self, separator: str, width: int, first_row: int, where: str) -> None:
+        self.separator, self.width, self.first_row, self.where = separator, width, first_row, where
+
+    def quickly(self, data: bytes, start: int, numeric: list[int], decimal: str) -> pa.Table | None:
+        """The table, if it is well formed and the `numeric` columns hold only plain numbers."""
+        try:
+            # Without newlines_in_values, Arrow can deal the text out to its threads unread.
+            table = self._parse(pa.py_buffer(data)[start:], numeric, decimal)
+        except pa.ArrowInvalid:
+            return None
+        for cells in table.columns:
+            if cells.type == pa.string() and pc.any(pc.match_substring_regex(cells, r'[\r\n]|^ +"')).as_py():
+                return None
+        # A file cut inside its last pair of quotes parses without complaint.
+        last_line = data[max(start, data.rfind(b"\n")) :]
+        return None if last_line.count(b'"') % 2 else table
+
+    def carefully(self, data: bytes) -> pa.Table:
+        """The table as text, or an error that names the row at fault."""
+        data = self._tidy(data) + b"\n"
+        ragged = []
+
+        def note(row: Any) -> str:
+            ragged.append(row)
+            return "error"
+
+        try:
+            return self._parse(pa.py_buffer(data), [], ".", on_ragged=note)
+        except pa.ArrowInvalid as error:
+            if not ragged:
+                raise DataError(f"{self.where} cannot be read as a table: {quoted(error)}.") from error
+            row = ragged[0]
+            raise DataError(
+                f"{self.where}, row {self.first_row + row.number - 1} has {row.actual_columns} fields, not "
+                f"{self.width}: {quoted(row.text[:80])}. If the file is not cut short, mend or delete the "
+                f"row; a value that holds {quoted(self.separator)} needs quotes."
+            ) from None
+
+    def _tidy(self, data: bytes) -> bytes:
+        """Empty the lines with no value, drop spaces around quoted values, and see that quotes close."""
+        separator = re.escape(self.separator.encode())
+        pattern = (
+            rb'(?<![^%b\r\n]) *+(?P<field>"(?:[^"]++|"")*+)(?P<closed>" *+(?![^%b\r\n]))?'
+            rb"|(?<![^\r\n])[ \t\0\x1a%b]++(?![^\r\n])"
+        ) % (separator, separator, separator)
+
+        def tidy(match: re.Match[bytes]) -> bytes:
+            if match["field"] is None:
+                return b""
+            if match["closed"] is None:
+                line = self.first_row + len(io.BytesIO(data[: match.start() + 1]).readlines()) - 1
+                raise DataError(
+                    f"{self.where}, line {line}: the quote that opens {quoted(match['field'].decode()[:40])} "
+                    'does not close at the end of a value. Close it, and write a quote inside it as "".'
+                )
+            return match["field"] + b'"'
+
+        return re.sub(pattern, tidy, data)
+
+    def _parse(self, data: pa.Buffer, numeric: list[int], decimal: str, on_ragged: Any = None) -> pa.Table:
+        names = [str(i) for i in range(self.width)]
+        careful = on_ragged is not None
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            # Arrow numbers rows only on one thread, and a row must fit in a block.
+            pyarrow.csv.ReadOptions(
+                column_names=names,
+                use_threads=not careful,
+                block_size=min(len(data) + 1, 1 << 28) if careful else max(1 << 20, self.width << 12),
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.separator,
+                newlines_in_values=careful,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_ragged,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()) | {str(i): pa.float64() for i in numeric},
+                null_values=[""],
+                strings_can_be_null=True,
+                decimal_point=decimal,
+            ),
+        )
