@@ -13,6 +13,9 @@ from fedloom.formats.features import Feature, cast, cells, refuse_unknown
 Record: TypeAlias = dict[str, Array]
 """One example: each feature's flat values, as float32, int64 or bytes objects."""
 
+SAMPLED_RECORDS = 1000
+"""How many of a source's first records show what its features are."""
+
 _WIRE_TYPES = {"bytes_list": object, "float_list": np.float32, "int64_list": np.int64}
 _NO_VALUES = np.empty(0, object)
 
@@ -84,8 +87,8 @@ def _values(feature: Any) -> Array:
 def infer(records: Sequence[Record], given: Mapping[str, Feature], where: str) -> dict[str, Feature]:
     """Every feature, by name: as `given`, or else as flat as the records hold it."""
     names = sorted({name for record in records for name in record})
-    if records:
-        refuse_unknown(given, names, where)
+    # A feature of uneven length may be absent from every record here.
+    refuse_unknown({n: f for n, f in given.items() if records and f.shape is not None}, names, where)
     features = dict(given)
     for name in set(names) - set(given):
         rows = [record.get(name, _NO_VALUES) for record in records]
@@ -100,7 +103,7 @@ def to_columns(records: Sequence[Record], features: Mapping[str, Feature], where
     if extra := {name for record in records for name in record} - set(features):
         raise DataError(
             f"{where} has the feature {quoted(min(extra))}, which the first clients lack. "
-            "Every client needs the same features."
+            f"If it is optional, pass features={{{quoted(min(extra))}: (its type, None)}}."
         )
     return {
         name: _column([record.get(name, _NO_VALUES) for record in records], name, feature, where)

@@ -4,15 +4,18 @@ import gzip
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import google_crc32c
 
 from fedloom.data.examples import Examples
+from fedloom.data.source import Ids, Source
 from fedloom.errors import DataError, quoted
 from fedloom.formats import tf_example
-from fedloom.formats.features import FeatureTypes, as_features
+from fedloom.formats.features import Feature, FeatureTypes, as_features, as_types
 
 MAX_RECORD_BYTES = 2**30
 _HEADER = struct.Struct("<QI")
@@ -27,6 +30,31 @@ def read_examples(path: str | os.PathLike[str], features: FeatureTypes | None = 
     given, where = as_features(features), quoted(path)
     records = tf_example.parse(_records(Path(path)), where)
     return tf_example.to_columns(records, tf_example.infer(records, given, where), where)
+
+
+class RecordFiles(Source):
+    """One file a client. The first records set the features for all of them."""
+
+    def __init__(self, files: Mapping[str, Path], features: Mapping[str, Feature]) -> None:
+        self._files, self._ids = files, Ids(files)
+        sample: list[tf_example.Record] = []
+        for path in files.values():
+            if room := tf_example.SAMPLED_RECORDS - len(sample):
+                sample += tf_example.parse(islice(_records(path), room), quoted(path))
+        self._features = tf_example.infer(sample, features, quoted(next(iter(files.values()), "")))
+
+    @property
+    def ids(self) -> Ids:
+        return self._ids
+
+    def read(self, client_id: str) -> Examples:
+        path = self._files[client_id]
+        records = tf_example.parse(_records(path), quoted(path))
+        return tf_example.to_columns(records, self._features, quoted(path))
+
+    def reference(self) -> dict[str, Any]:
+        files = {client_id: str(path) for client_id, path in self._files.items()}
+        return {"kind": "tfrecord", "files": files, "features": as_types(self._features)}
 
 
 def starts_a_record(head: bytes) -> bool:

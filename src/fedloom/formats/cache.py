@@ -1,0 +1,79 @@
+"""Files that fedloom derives from the user's, such as an unpacked database. Any of them can be deleted."""
+
+import hashlib
+import lzma
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from fedloom.errors import DataError, quoted
+from fedloom.progress import progress
+
+CHUNK_BYTES = 2**20
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("FEDLOOM_CACHE") or user_cache_path("fedloom", appauthor=False))
+
+
+def derived_from(path: Path, suffix: str) -> Path:
+    """Where to keep something made from this file. The name changes when the file does."""
+    status = path.stat()
+    key = f"{path.resolve()}/{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}"
+    return cache_folder() / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}{suffix}"
+
+
+@contextmanager
+def landing(path: Path) -> Iterator[Path]:
+    """A name to write to, which becomes `path` only if all goes well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        try:
+            partial.replace(path)
+        except PermissionError:
+            # On Windows: another process has landed the same file, and has it open.
+            if not path.exists():
+                raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def unpack(packed: Path, target: Path) -> None:
+    """Decompress an .lzma or .xz file."""
+    try:
+        with (
+            packed.open("rb") as raw,
+            lzma.open(raw) as stream,
+            target.open("wb") as file,
+            progress("Unpacking", packed.stat().st_size) as advance,
+        ):
+            done = 0
+            while chunk := stream.read(CHUNK_BYTES):
+                file.write(chunk)
+                advance(raw.tell() - done)
+                done = raw.tell()
+    except (lzma.LZMAError, EOFError) as error:
+        raise DataError(f"{quoted(packed)} is cut short or damaged ({error}). Fetch it again.") from error
+
+
+def unpacked(packed: Path) -> Path:
+    """The decompressed copy of a file, made in the cache if it is not there."""
+    path = derived_from(packed, ".sqlite")
+    if not path.exists():
+        try:
+            with landing(path) as partial:
+                unpack(packed, partial)
+        except OSError as error:
+            raise DataError(
+                f"Could not unpack {quoted(packed)} into {quoted(path.parent)}: {error}. Free some space, "
+                "or set FEDLOOM_CACHE to another folder."
+            ) from error
+    return path

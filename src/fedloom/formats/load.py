@@ -1,0 +1,136 @@
+"""Tell what a path holds, and open it."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from fedloom.data.federation import Federation
+from fedloom.data.source import Source
+from fedloom.errors import DataError, SettingError, quoted
+from fedloom.formats import hdf5, leaf, sqlite, tfrecord
+from fedloom.formats.features import FeatureTypes, as_features
+from fedloom.formats.splits import choose_split
+from fedloom.formats.store.folder import is_store
+from fedloom.formats.store.read import open_store
+
+_SPLIT_FOLDERS = ("train", "val", "valid", "validation", "test")
+_RECORD_SUFFIX = re.compile(r"\.tfrec(ords?)?(\.gz)?$", re.IGNORECASE)
+_NAMES = {
+    "tfrecord": re.compile(r".*\.tfrec(ords?)?(-\d+-of-\d+)?(\.gz)?", re.IGNORECASE),
+    "leaf": re.compile(r".*\.json", re.IGNORECASE),
+    "hdf5": re.compile(r".*\.(h5|hdf5)", re.IGNORECASE),
+    "sqlite": re.compile(r".*\.(sqlite3?|lzma)|.*\.(sqlite3?|db)\.xz", re.IGNORECASE),
+}
+
+
+def load(
+    path: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    features: FeatureTypes | None = None,
+    load: Callable[[str], object] | None = None,
+) -> Federation:
+    """Open a saved federation, or a TFF SQLite, TFF HDF5, LEAF or TFRecord source.
+
+    `split` names one of several splits. `features` gives the types and row shapes that SQLite, TFRecord and
+    LEAF do not store, as in `{"pixels": ("float32", (28, 28))}`; a shape of None means uneven rows. `load` is
+    the loader of a cohort that was saved as a reference to `from_files(files, load=...)`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise SettingError(f"load takes the path of a file or a folder, not {type(path).__name__}.")
+    place = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100  (a link keeps its own name)
+    try:
+        kind = format_of(place)
+        if kind is None:
+            raise DataError(
+                f"{quoted(place)} is not a fedloom store, nor in a format of TFF (SQLite, HDF5), LEAF or "
+                "TFRecord. For a table use from_table, for images from_image_folder, and for one file a "
+                "client from_files."
+            )
+        if features and kind in ("store", "hdf5"):
+            raise SettingError(f"{quoted(place)} stores its own types and shapes. Leave features= out.")
+        if kind == "store":
+            _refuse_split(place, split)
+            return open_store(place, load)
+        if load is not None:
+            raise SettingError(f"{quoted(place)} is not a saved cohort. Leave load= out, or use from_files.")
+        return Federation(_open(place, kind, split, features))
+    except OSError as error:
+        raise DataError(f"{quoted(error.filename or place)} cannot be read: {error.strerror}.") from error
+
+
+def format_of(path: Path) -> str | None:
+    """One of "store", "sqlite", "hdf5", "leaf" and "tfrecord", or None for anything else."""
+    if not path.exists():
+        raise DataError(f"There is no file or folder {quoted(path)}.")
+    if path.is_dir():
+        if is_store(path):
+            return "store"
+        return next((kind for kind in _NAMES if _files_by_split(path, kind)), None)
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        head = file.read(16)
+    if head.startswith(sqlite.MAGIC):
+        return "sqlite"
+    if head.startswith(hdf5.MAGIC):
+        return "hdf5"
+    if tfrecord.starts_a_record(head):
+        return "tfrecord"
+    return next((kind for kind, name in _NAMES.items() if name.fullmatch(path.name)), None)
+
+
+def split_names(path: Path) -> list[str]:
+    """What `split` can be for this path. Empty where there is nothing to choose."""
+    kind = format_of(path)
+    if kind == "sqlite" and path.is_file():
+        return sqlite.split_names(path)
+    if kind is None or kind == "store" or path.is_file():
+        return []
+    return [name for name in _files_by_split(path, kind) if name]
+
+
+def _open(path: Path, kind: str, split: str | None, types: FeatureTypes | None) -> Source:
+    features = as_features(types)
+    if kind == "sqlite" and path.is_file():
+        return sqlite.SqliteSplit(path, split, features)
+    splits = _files_by_split(path, kind) if path.is_dir() else {"": [path]}
+    if "" in splits:
+        _refuse_split(path, split)
+    files = splits.get("") or splits[choose_split(path, splits, split)]
+    if kind == "hdf5":
+        return hdf5.Hdf5File(files[0])
+    if kind == "leaf":
+        return leaf.LeafFiles(files, features)
+    by_id = {_RECORD_SUFFIX.sub("", file.name): file for file in files}
+    if len(by_id) < len(files):
+        twin = next(file for file in files if file not in by_id.values())
+        raise DataError(f"{quoted(twin)} gives the same client id as another file. Remove one of them.")
+    return tfrecord.RecordFiles(by_id, features)
+
+
+def _refuse_split(path: Path, split: str | None) -> None:
+    """A source without splits takes no name but its own, so that "test" never gives the training rows."""
+    if split is not None and split not in (path.stem, path.parent.name, *re.split(r"[\W_]", path.name)):
+        raise SettingError(f"{quoted(path)} has no splits, so it has no {quoted(split)}. Leave split out.")
+
+
+def _files_by_split(folder: Path, kind: str) -> dict[str, list[Path]]:
+    """A folder's files of one kind. The key is "" where they are not divided into splits."""
+
+    def files_in(place: Path) -> list[Path]:
+        found = sorted(place.iterdir(), key=lambda path: path.name) if place.is_dir() else []
+        return [path for path in found if _NAMES[kind].fullmatch(path.name) and path.name[0] != "."]
+
+    if kind == "sqlite":
+        return {}
+    if kind == "hdf5":
+        # As TFF names them: shakespeare_train.h5 and shakespeare_test.h5.
+        files = files_in(folder)
+        short = {file.stem.rpartition("_")[2]: [file] for file in files}
+        return short if len(short) == len(files) else {file.name: [file] for file in files}
+    for root in (folder, folder / "data"):
+        if splits := {name: files for name in _SPLIT_FOLDERS if (files := files_in(root / name))}:
+            return splits
+    return {"": files} if (files := files_in(folder)) else {}

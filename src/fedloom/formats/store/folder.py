@@ -1,0 +1,135 @@
+"""Replace what a store's folder holds, all at once or not at all.
+
+A save writes files under new names, and then replaces the manifest. Until that moment the earlier save is
+untouched; after it, whoever has the earlier files mapped can go on reading them.
+"""
+
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedloom.errors import DataError, quoted
+from fedloom.formats.store import manifest
+
+LOCK = ".fedloom.lock"
+_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+class Draft:
+    """The files of a save in progress."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.written: list[Path] = []
+        self._token = secrets.token_hex(8)
+
+    def new_file(self, stem: str, suffix: str = ".arrow") -> Path:
+        self.written.append(self.folder / f"{stem}-{self._token}{suffix}")
+        return self.written[-1]
+
+    def commit(self, contents: manifest.Manifest) -> None:
+        pending = self.new_file("manifest", ".tmp")
+        pending.write_bytes(manifest.encode(contents))
+        for path in self.written:
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        _sync_names(self.folder)
+        _replace(pending, self.folder / manifest.NAME)
+        _sync_names(self.folder)
+
+
+def is_store(folder: Path) -> bool:
+    """Whether a save has written here, even one that was killed or has been damaged since."""
+    if (folder / LOCK).exists() or any(manifest.OWN_FILE.fullmatch(path.name) for path in folder.iterdir()):
+        return True
+    with suppress(OSError), (folder / manifest.NAME).open("rb") as file:
+        return f'"format": "{manifest.FORMAT}"'.encode() in file.read(100)
+    return False
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Draft]:
+    """Hold the folder for one save. Whatever is not committed is removed again."""
+    is_new = not folder.exists()
+    if not is_new:
+        _refuse_strangers(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise DataError(
+            f"Another save is writing to {quoted(folder)}. Wait for it, or choose another folder."
+        ) from None
+    draft = Draft(folder)
+    try:
+        _sweep(draft)
+        yield draft
+    finally:
+        try:
+            _sweep(draft)
+        finally:
+            lock.release()
+        with suppress(OSError):
+            if is_new and all(path.name == LOCK for path in folder.iterdir()):
+                (folder / LOCK).unlink(missing_ok=True)
+                folder.rmdir()
+
+
+def _refuse_strangers(folder: Path) -> None:
+    if not folder.is_dir():
+        raise DataError(f"{quoted(folder)} is a file, and a store is a folder. Choose another name.")
+    if not is_store(folder) and any(path.name not in _DESKTOP_LITTER for path in folder.iterdir()):
+        raise DataError(
+            f"{quoted(folder)} holds other files and is not a fedloom store, so nothing was written. "
+            "Choose a new or empty folder."
+        )
+    try:
+        manifest.read(folder)
+    except manifest.NewerFormatError:
+        raise
+    except DataError:
+        pass  # Saving again is how a damaged store is mended.
+
+
+def _sweep(draft: Draft) -> None:
+    """Remove our files that the manifest does not name: of this save, an earlier one or a killed one."""
+    candidates = [path for path in draft.folder.iterdir() if manifest.OWN_FILE.fullmatch(path.name)]
+    current: list[str] = []
+    try:
+        if (draft.folder / manifest.NAME).exists():
+            current = manifest.files(manifest.read(draft.folder))
+    except DataError:
+        candidates = draft.written  # The others may be all that is left of someone's data.
+    for path in candidates:
+        if path.name not in current:
+            # Windows keeps a file that is mapped. A later save removes it.
+            with suppress(OSError):
+                path.unlink()
+
+
+def _replace(new: Path, old: Path) -> None:
+    # On Windows a reader or a virus scanner holds the manifest for a moment.
+    for pause in (0.01, 0.1, 0.5):
+        try:
+            new.replace(old)
+        except PermissionError:
+            time.sleep(pause)
+        else:
+            return
+    new.replace(old)
+
+
+def _sync_names(folder: Path) -> None:
+    # Windows cannot open a folder, and some network file systems cannot sync one.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

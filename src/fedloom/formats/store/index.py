@@ -1,0 +1,71 @@
+"""The index: the clients' ids in order, and where each one's rows are."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fedloom.data.examples import Array
+from fedloom.data.source import Ids
+from fedloom.formats.store.codecs import is_unicode
+from fedloom.formats.store.folder import Draft
+from fedloom.formats.store.manifest import damaged
+
+ENTRY = np.dtype([("rows", "i8"), ("part", "i4"), ("batch", "i4"), ("start", "i8"), ("crc32c", "u4")])
+_IDS_A_BATCH = 2**16
+
+
+class NumberedIds(Ids):
+    """Ids that know their positions. One dict does for both, which matters at a million clients."""
+
+    def __init__(self, ids: Sequence[str]) -> None:
+        self._ordered = tuple(ids)
+        self.positions = {client_id: position for position, client_id in enumerate(ids)}
+
+    def __contains__(self, client_id: object) -> bool:
+        return isinstance(client_id, str) and client_id in self.positions
+
+
+def write(draft: Draft, ids: Sequence[str], entries: Array | None) -> dict[str, Any]:
+    """Write the index, with `entries` of dtype `ENTRY` unless the rows are elsewhere, and describe it."""
+    numbers = {} if entries is None else {name: entries[name] for name in ENTRY.names or ()}
+    id_type = pa.large_string() if all(map(is_unicode, ids)) else pa.large_binary()
+    types = {name: pa.from_numpy_dtype(column.dtype) for name, column in numbers.items()}
+    schema = pa.schema({"client_id": id_type, **types})
+    path = draft.new_file("index")
+    with path.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
+        for start in range(0, len(ids), _IDS_A_BATCH):
+            some = slice(start, start + _IDS_A_BATCH)
+            encoded = [client_id.encode("utf-8", "surrogatepass") for client_id in ids[some]]
+            writer.write_batch(pa.record_batch([encoded, *(n[some] for n in numbers.values())], schema))
+    return {"file": path.name, "sha256": _sha256(path)}
+
+
+def read(folder: Path, description: dict[str, Any]) -> tuple[NumberedIds, Array]:
+    path = folder / description["file"]
+    if _sha256(path) != description["sha256"]:
+        raise damaged(path, "it does not match its checksum")
+    ids: list[str] = []
+    entries = [np.zeros(0, ENTRY)]
+    with path.open("rb") as file:
+        reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+        for number in range(reader.num_record_batches):
+            batch = reader.get_batch(number)
+            batch.validate(full=True)
+            some = batch["client_id"].to_pylist()
+            is_text = batch["client_id"].type == pa.large_string()
+            ids += some if is_text else [client_id.decode("utf-8", "surrogatepass") for client_id in some]
+            entries.append(np.zeros(len(some), ENTRY))
+            for name in batch.schema.names[1:]:
+                entries[-1][name] = np.from_dlpack(batch[name])
+    joined = np.concatenate(entries)
+    del entries
+    return NumberedIds(ids), joined
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
