@@ -52,11 +52,17 @@ def _as_column(value: Any, name: object, where: str) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         if not (isinstance(error, ValueError) and isinstance(value, Sequence)):
             raise DataError(f"{where}: {quoted(name)} cannot become a NumPy array: {error}") from error
-        rows = (np.atleast_1d(_as_column(row, name, where)) for row in value)
-        return np.fromiter(rows, object, len(value))
+        return _uneven([np.atleast_1d(_as_column(row, name, where)) for row in value])
     if column.dtype.kind in "UST":
         return column.astype(object)
     return column if column.dtype.isnative else column.astype(column.dtype.newbyteorder("="))
+
+
+def _uneven(rows: list[Array]) -> Array:
+    # NumPy makes floats of an empty list, whatever the other rows hold.
+    filled = next((row for row in rows if row.size), None)
+    typed = (row if len(row) or filled is None else filled[:0] for row in rows)
+    return np.fromiter(typed, object, len(rows))
 
 
 def column_of(examples: Examples, name: str, where: str, argument: str) -> Array:

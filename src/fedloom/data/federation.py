@@ -46,6 +46,8 @@ class Federation(Mapping[str, Examples]):
         classes: Sequence[str] | None = None,
         encoding: Mapping[str, Any] | None = None,
     ) -> None:
+        if isinstance(classes, str | Mapping | set):
+            raise SettingError("classes must be a list of names, in the order of their numbers in y.")
         self.source = source
         self.classes = None if classes is None else tuple(map(str, classes))
         self.encoding = encoding
@@ -109,7 +111,10 @@ class Federation(Mapping[str, Examples]):
         return sizes
 
     def map(self, fn: Callable[[Examples], object]) -> "Federation":
-        """A view whose clients are `fn(examples)`, computed at each read. `fn` may write to its argument."""
+        """A view whose clients are `fn(examples)`, computed at each read. `fn` may write to its argument.
+
+        A client with no rows stays empty if `fn` fails on it.
+        """
         check_function("fn", fn)
         return self._over(Mapped(self.source, fn))
 

@@ -43,7 +43,8 @@ class OnDemand(Source):
     def __init__(self, ids: Iterable[object], load: Callable[[Any], object]) -> None:
         given = list(ids) if iter(ids) is ids else ids
         self._ids = Ids(given)
-        self._as_given = {as_id(key): key for key in given if not isinstance(key, str)}
+        self._numbered = isinstance(given, range)
+        self._as_given = {} if self._numbered else {as_id(k): k for k in given if not isinstance(k, str)}
         self._load = load
         self._check = SchemaCheck()
 
@@ -52,7 +53,7 @@ class OnDemand(Source):
         return self._ids
 
     def read(self, client_id: str) -> Examples:
-        key = self._as_given.get(client_id, client_id)
+        key = int(client_id) if self._numbered else self._as_given.get(client_id, client_id)
         return self._check(client_id, examples_from(self._load, key, client_id))
 
 
@@ -67,13 +68,27 @@ def from_clients(clients: Mapping[Any, object], *, classes: Sequence[str] | None
             "To number the clients of a list, pass dict(enumerate(clients))."
         )
     ids = Ids(clients)
-    check = SchemaCheck()
     parts = [
-        check(key, as_examples(value, f"client {quoted(key)}"))
-        for key, value in zip(ids, clients.values(), strict=True)
+        as_examples(value, f"client {quoted(key)}") for key, value in zip(ids, clients.values(), strict=True)
     ]
+    _spread_unevenness(parts)
+    parts = list(map(SchemaCheck(), ids, parts))
     columns = join(parts)
     return Federation(InMemory(ids, columns, [count_rows(part) for part in parts]), classes=classes)
+
+
+def _spread_unevenness(parts: list[Examples]) -> None:
+    """A column that is uneven in one client is so in all, even in those whose rows happen to match."""
+    uneven = {
+        name
+        for part in parts
+        for name, column in part.items()
+        if column.dtype == object and len(column) and column.ndim == 1 and isinstance(column[0], np.ndarray)
+    }
+    for part in parts:
+        for name in uneven & part.keys():
+            if part[name].ndim > 1:
+                part[name] = np.fromiter(part[name], object, len(part[name]))
 
 
 def from_arrays(

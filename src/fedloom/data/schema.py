@@ -36,17 +36,17 @@ def _difference(examples: Examples, expected: Examples) -> tuple[str, str, str] 
         )
     for name, column in examples.items():
         other = expected[name]
+        if column.shape[1:] != other.shape[1:]:
+            return (
+                f"a row of {quoted(name)} has {_row_shape(column)}",
+                f"it has {_row_shape(other)}",
+                "Give rows one shape, or keep uneven rows in a one-dimensional array of dtype object.",
+            )
         if _kind(column) != _kind(other):
             return (
                 f"{quoted(name)} holds {_type_name(column)}",
                 f"it holds {_type_name(other)}",
                 "Give the column one type in every client.",
-            )
-        if column.shape[1:] != other.shape[1:]:
-            return (
-                f"a row of {quoted(name)} has shape {column.shape[1:]}",
-                f"it has shape {other.shape[1:]}",
-                "Give rows one shape, or keep uneven rows in a one-dimensional array of dtype object.",
             )
     return None
 
@@ -54,6 +54,10 @@ def _difference(examples: Examples, expected: Examples) -> tuple[str, str, str] 
 def _kind(column: Array) -> str:
     # No integer type is wide enough for both uint64 and a signed one.
     return "i" if column.dtype.kind == "u" and column.dtype != np.uint64 else column.dtype.kind
+
+
+def _row_shape(column: Array) -> str:
+    return "no fixed shape" if column.dtype == object and column.ndim == 1 else f"shape {column.shape[1:]}"
 
 
 def _type_name(column: Array) -> str:

@@ -1,11 +1,12 @@
 """What a federation needs from the place where its clients are."""
 
-import numbers
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, overload
+
+import numpy as np
 
 from fedloom.data.examples import Examples
 from fedloom.errors import DataError, quoted
@@ -15,7 +16,7 @@ def as_id(value: object) -> str:
     """A client's id as a plain `str`. Text stays as it was typed; a whole number or UTF-8 becomes text."""
     if isinstance(value, str):
         return str.__str__(value)
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+    if isinstance(value, (int, np.integer)) and not isinstance(value, bool):
         return str(int(value))
     if isinstance(value, bytes):
         with suppress(UnicodeDecodeError):

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.data.examples import Array, Examples, count_rows, is_real, take
-from fedloom.data.labels import classes_of, groups_of, rows_by_code
+from fedloom.data.examples import Array, Examples, count_rows, is_real, real_rows, take
+from fedloom.data.labels import classes_of, groups_of
 from fedloom.data.shares import apportion, counts_or_fractions
 from fedloom.data.source import Source
 from fedloom.data.views import View
 from fedloom.errors import DataError, SettingError, quoted
 from fedloom.seeds import rng
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def disjoint_parts(total: int, sizes: object, seed: int) -> list[Array]:
@@ -67,11 +69,12 @@ class GroupSplit:
     def __init__(self, source: Source, settings: RowSplit, group: str) -> None:
         self._group = group
         self._held_out: dict[Any, bool] = {}
-        # In order of id, so that the split does not depend on the order of the clients.
-        for client_id in sorted(source.ids):
-            examples = source.read(client_id)
-            if (real := is_real(examples)).any():
-                self._place_groups(take(examples, real), client_id, settings)
+        ids = sorted(source.ids)  # So that the split does not depend on the order of the clients.
+        for turn, position in enumerate(rng(settings.seed, "split groups").permutation(len(ids))):
+            examples = real_rows(source.read(ids[position]))
+            if count_rows(examples):
+                # The first client rounds to the nearest group; the rest up or down, so that errors cancel.
+                self._place_groups(examples, ids[position], settings, (0.5 + turn * _GOLDEN_RATIO) % 1)
         if len(set(self._held_out.values())) < 2:
             raise DataError(
                 f"Keeping each {quoted(group)} whole leaves one side with no rows: there are "
@@ -86,40 +89,20 @@ class GroupSplit:
         # A held-out group's synthetic rows are on neither side: training on them would leak it.
         return ~held_out, held_out & is_real(examples)
 
-    def _place_groups(self, examples: Examples, client_id: str, settings: RowSplit) -> None:
+    def _place_groups(self, examples: Examples, client_id: str, settings: RowSplit, rounding: float) -> None:
         groups, codes = groups_of(examples, self._group, f"client {quoted(client_id)}", "group")
         strata = np.zeros_like(codes)
         if settings.stratify is not None:
             strata = _strata(examples, settings.stratify, client_id)
-        totals = np.bincount(strata)
         # Each group's share of each class, so that a rare class weighs as much as a common one.
-        shares = (
-            np.array(
-                [
-                    np.bincount(strata[rows], minlength=len(totals))
-                    for rows in rows_by_code(codes, len(groups))
-                ]
-            )
-            / totals
-        )
-        lacking = settings.fraction - shares[[self._held_out.get(group, False) for group in groups]].sum(
-            axis=0
-        )
-        order = rng(settings.seed, "split groups", client_id=client_id).permutation(len(groups))
-        free = [code for code in order if groups[code] not in self._held_out]
-        chosen = _come_close(lacking, shares[free])
-        if len(free) == len(groups) > 1 and chosen.all() == chosen.any():
-            chosen[0] = not chosen[0]  # A client that can have both sides gets both.
-        self._held_out.update(zip([groups[code] for code in free], chosen.tolist(), strict=True))
-
-
-def _come_close(target: Array, parts: Array) -> Array:
-    """Take each of `parts` in turn if that brings their sum closer to `target`."""
-    chosen = np.zeros(len(parts), bool)
-    for index, part in enumerate(parts):
-        if part @ part < 2 * target @ part:
-            chosen[index], target = True, target - part
-    return chosen
+        shares = np.zeros((len(groups), strata.max() + 1))
+        np.add.at(shares, (codes, strata), 1 / np.bincount(strata)[strata])
+        lacking = settings.fraction - shares[[self._held_out.get(group, False) for group in groups]].sum(0)
+        for code in rng(settings.seed, "split groups", client_id=client_id).permutation(len(groups)):
+            if groups[code] not in self._held_out:
+                share = shares[code]
+                self._held_out[groups[code]] = fits = bool(lacking @ share > rounding * (share @ share))
+                lacking -= fits * share
 
 
 def _strata(examples: Examples, name: str, client_id: str) -> Array:

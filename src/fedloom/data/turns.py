@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,6 +17,8 @@ _locks_guard = threading.Lock()
 
 def turn_in(function: object) -> AbstractContextManager[bool]:
     """The lock that a thread holds while it runs `function`."""
+    while isinstance(function, partial):
+        function = function.func
     # A bound method is a new object each time it is named, so it goes by its owner.
     owner = getattr(function, "__self__", function)
     with _locks_guard:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedloom.data.examples import Examples, copy
+from fedloom.data.examples import Examples, copy, count_rows
 from fedloom.data.schema import SchemaCheck
 from fedloom.data.source import Ids, Source
 from fedloom.data.turns import examples_from
+from fedloom.errors import UserCodeError
 
 
 class View(Source):
@@ -50,8 +51,14 @@ class Mapped(View):
         self._check = SchemaCheck()
 
     def read(self, client_id: str) -> Examples:
-        given = copy(self.parent.read(client_id))
-        return self._check(client_id, examples_from(self._function, given, client_id))
+        examples = self.parent.read(client_id)
+        try:
+            mapped = examples_from(self._function, copy(examples), client_id)
+        except UserCodeError:
+            if count_rows(examples):
+                raise
+            mapped = {}  # Ordinary code, such as x.reshape(len(x), -1) or x.max(), fails on no rows.
+        return self._check(client_id, mapped)
 
 
 class Cached(View):
