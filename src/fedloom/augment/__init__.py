@@ -12,7 +12,7 @@ from fedloom.augment.transforms.colour import Brightness, Contrast, Hue, Noise, 
 from fedloom.augment.transforms.geometry import Crop, Flip, Rotate, Shift, Zoom
 from fedloom.augment.transforms.mixing import CutMix, Cutout, MixUp
 from fedloom.augment.transforms.wrappers import Albumentations, EachExample, KerasLayer, Torchvision
-from fedloom.augment.view import apply
+from fedloom.augment.view import apply, plot
 
 __all__ = [
     "Add",
@@ -45,4 +45,5 @@ __all__ = [
     "Transform",
     "Zoom",
     "apply",
+    "plot",
 ]

@@ -1,14 +1,19 @@
 """A federation as augmentation leaves it, to look at or to save."""
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from fedloom.augment.pipeline import Pipeline
+from fedloom.augment.processes import ProcessLock
 from fedloom.augment.transforms.base import BuiltIn
 from fedloom.augment.transforms.mixing import CutMix, MixUp
 from fedloom.data.examples import Examples, copy, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.source import Source
 from fedloom.errors import SettingError, whole_number
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def apply(
@@ -42,11 +47,38 @@ def apply(
     return Federation(source, classes=clients.classes, encoding=clients.encoding)
 
 
+def plot(
+    clients: Federation,
+    steps: Iterable[object],
+    client_id: str | None = None,
+    *,
+    seed: int = 0,
+    round: int = 0,
+    label: str = "y",
+    inputs: str = "x",
+    num_classes: int | None = None,
+    layout: str | None = None,
+) -> "Figure":
+    """One client, by default the first, before and after `apply`: its images, and its rows of each class.
+
+    Synthetic rows are marked. Show the figure in a notebook, or `savefig` it.
+    """
+    from fedloom.augment.picture import draw
+
+    augmented = apply(clients, steps, seed, round, label=label, inputs=inputs, num_classes=num_classes)
+    if not clients:
+        raise SettingError("There is nothing to plot: the federation has no clients.")
+    client_id = clients.client_ids[0] if client_id is None else client_id
+    names = clients.classes if label == "y" else None
+    return draw(client_id, clients.peek(client_id), augmented.peek(client_id), inputs, label, names, layout)
+
+
 class _Augmented(Source):
     def __init__(self, clients: Federation, pipeline: Pipeline, round: int) -> None:
         self._clients = clients
         self._pipeline = pipeline
         self._round = round
+        self._turn = ProcessLock()
         self._uncounted = pipeline.num_classes is None and any(
             isinstance(each.step, MixUp | CutMix) or not isinstance(each.step, BuiltIn)
             for each in pipeline.steps
@@ -57,11 +89,13 @@ class _Augmented(Source):
         return self._clients.client_ids
 
     def read(self, client_id: str) -> Examples:
-        if self._uncounted:
-            self._pipeline.num_classes = _count_classes(self._clients, self._pipeline.label)
-            self._uncounted = False
-        rows = copy(self._pipeline.add(self._clients.peek(client_id), client_id, self._round))
-        return self._pipeline.transform(rows, [count_rows(rows)], client_id, self._round)
+        examples = self._clients.peek(client_id)
+        with self._turn:
+            if self._uncounted:
+                self._pipeline.num_classes = _count_classes(self._clients, self._pipeline.label)
+                self._uncounted = False
+            rows = copy(self._pipeline.add(examples, client_id, self._round))
+            return self._pipeline.transform(rows, [count_rows(rows)], client_id, self._round)
 
     def size(self, client_id: str) -> int | None:
         return None if self._pipeline.adds else self._clients.source.size(client_id)

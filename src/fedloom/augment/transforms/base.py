@@ -95,8 +95,9 @@ def numeric_parts(rows: Examples, name: str) -> list[Array]:
     column = rows[name]
     parts = [column]
     if column.dtype == object and column.ndim == 1:
+        # The rows themselves may still be the source's, or be in a batch twice.
         for index, row in enumerate(column):
-            column[index] = np.array(row)  # The row itself may still be the source's.
+            column[index] = np.array(row)
         parts = [row[None] for row in column]
     if any(part.dtype.kind not in "biuf" for part in parts):
         raise DataError(f"{quoted(name)} does not hold numbers. Decode it first, with clients.map.")

@@ -1,14 +1,16 @@
 """Transforms that change the values of pixels and leave them in their places."""
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 
 from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import BuiltIn, ImageStep, Lengths, column_name, numeric_parts
 from fedloom.augment.transforms.compiling import run_kernel
-from fedloom.augment.transforms.kernels import rounded, saturate, turn_hue
+from fedloom.augment.transforms.kernels import brighten, contrast, rounded, saturate, turn_hue
 from fedloom.augment.transforms.values import (
     Range,
     check_factors,
@@ -41,14 +43,20 @@ class Scaling(ImageStep):
     def factors(self, images: Array, rng: np.random.Generator) -> Array:
         return rng.uniform(self.low, self.high, len(images)).astype(working_type(images.dtype))
 
+    def stretch(
+        self, kernel: Callable[..., Any], images: Array, rng: np.random.Generator, compiled: bool
+    ) -> Array:
+        factors = self.factors(images, rng)
+        limits = np.full((len(images), 2), range_of(images, self.value_range), factors.dtype)
+        return run_kernel(kernel, images, factors, limits, compiled=compiled)
+
 
 @dataclass(frozen=True)
 class Brightness(Scaling):
     """Multiplies each pixel's distance from black by a factor from `low` to `high`."""
 
     def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
-        black, white = range_of(images, self.value_range)
-        return _stretch(images, black, self.factors(images, rng), (black, white))
+        return self.stretch(brighten, images, rng, compiled)
 
 
 @dataclass(frozen=True)
@@ -56,12 +64,7 @@ class Contrast(Scaling):
     """Multiplies each pixel's distance from its channel's mean by a factor from `low` to `high`."""
 
     def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
-        values = images.astype(working_type(images.dtype))
-        known = np.isfinite(values)
-        totals = np.einsum("nhwc->nc", np.where(known, values, 0), dtype=np.float64)
-        means = (totals / np.maximum(np.einsum("nhwc->nc", known, dtype=int), 1)).astype(values.dtype)
-        limits = range_of(images, self.value_range)
-        return _stretch(images, means[:, None, None], self.factors(images, rng), limits)
+        return self.stretch(contrast, images, rng, compiled)
 
 
 @dataclass(frozen=True)
@@ -124,12 +127,6 @@ class Noise(BuiltIn):
         noise = rng.standard_normal(values.shape, np.float32).astype(working_type(values.dtype), copy=False)
         noise *= self.stddev * (high - low if math.isfinite(high) else 1)
         return np.asarray(rounded(np, np.clip(values + noise, low, high), values.dtype))
-
-
-def _stretch(images: Array, pivot: Array | float, factors: Array, limits: Range) -> Array:
-    gain = factors[:, None, None, None]
-    values = images * gain + pivot * (1 - gain)
-    return np.asarray(rounded(np, np.clip(values, *limits, out=values), images.dtype))
 
 
 def _has_colour(images: Array) -> bool:

@@ -156,9 +156,9 @@ def move(steps: Sequence[Geometric], rows: Examples, contexts: Sequence[Context]
 
 
 def _mirror(images: Array, matrices: Array) -> None:
-    across, down = matrices[:, 0, 0] < 0, matrices[:, 1, 1] < 0
-    images[across] = images[across, :, ::-1]
-    images[down] = images[down, ::-1]
+    for axis, mirrored in ((2, matrices[:, 0, 0] < 0), (1, matrices[:, 1, 1] < 0)):
+        # Several times quicker than a reversed slice, which copies one channel at a time.
+        images[mirrored] = images[mirrored].take(np.arange(images.shape[axis])[::-1], axis)
 
 
 def _warp(images: Array, matrices: Array, fill: Fill, compiled: bool) -> Array:
@@ -175,7 +175,7 @@ def _refuse_masks(rows: Examples, label: str, size: tuple[int, int]) -> None:
     shape = rows[label].shape[1:] if label in rows else ()
     if size in (shape[:2], shape[-2:]):
         raise DataError(
-            f"the labels in {quoted(label)} are images too, and would stay behind while the inputs move. Move "
+            f"the labels in {quoted(label)} are images too, and would stay behind as the inputs move. Move "
             "both with fl.augment.Albumentations(..., mask=...), or name a column= to move that alone."
         )
 

@@ -43,6 +43,20 @@ def warp(xp: Any, images: Any, matrices: Any, fill: Any = None) -> Any:
     return rounded(xp, sampled, images.dtype)
 
 
+def brighten(xp: Any, images: Any, factors: Any, limits: Any) -> Any:
+    """Multiply the distance from black, within `limits`, which are (black, white)."""
+    return _stretch(xp, images, limits[:, :1], factors, limits)
+
+
+def contrast(xp: Any, images: Any, factors: Any, limits: Any) -> Any:
+    """Multiply the distance from each channel's mean, which passes over missing values."""
+    known = xp.isfinite(images)
+    # Summed in two stages, because one running sum in float32 would drift on a large image.
+    totals = xp.where(known, images, 0).astype(factors.dtype).sum(axis=1).sum(axis=1)
+    counts = known.astype(factors.dtype).sum(axis=1).sum(axis=1)
+    return _stretch(xp, images, totals / xp.maximum(counts, 1), factors, limits)
+
+
 def saturate(xp: Any, images: Any, factors: Any, black: Any) -> Any:
     """Multiply the S of HSV, up to 1. With H and V held, that scales each channel's distance from V."""
     rgb, value, least = _split(xp, images)
@@ -70,6 +84,12 @@ def turn_hue(xp: Any, images: Any, turns: Any) -> Any:
 def rounded(xp: Any, values: Any, dtype: Any) -> Any:
     """Floats back in the images' own type, to the nearest whole number if need be."""
     return (values if dtype.kind == "f" else xp.rint(values)).astype(dtype)
+
+
+def _stretch(xp: Any, images: Any, pivots: Any, factors: Any, limits: Any) -> Any:
+    gain, limits = factors[:, None, None, None], limits[:, None, None]
+    values = images.astype(gain.dtype) * gain + pivots[:, None, None] * (1 - gain)
+    return rounded(xp, xp.clip(values, limits[..., :1], limits[..., 1:]), images.dtype)
 
 
 def _split(xp: Any, images: Any) -> tuple[list[Any], Any, Any]:

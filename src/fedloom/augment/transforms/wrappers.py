@@ -177,7 +177,7 @@ def _stack(rows: list[Any], name: str, batch: Examples) -> Array:
     if len(shapes) > 1:
         raise DataError(
             f"it returned {quoted(name)} in several shapes, such as {min(shapes)} and {max(shapes)}. A "
-            "transform keeps the shape. To resize, use fl.Model(preprocess=...), so that evaluation gets it too."
+            "transform keeps the shape. Resize in fl.Model(preprocess=...), so that evaluation gets it too."
         )
     return np.stack(rows)
 
