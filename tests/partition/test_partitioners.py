@@ -118,6 +118,7 @@ def test_the_seed_decides_and_the_spelling_of_labels_does_not(make):
         ({"y": np.ones((50, 3))}, "not one-hot"),
         ({"y": [0, np.nan] * 20}, "missing values"),
         ({"y": ["a", None] * 20}, "none missing"),
+        ({"y": [np.nan, "a"] * 20}, "none missing"),
     ],
 )
 def test_labels_that_are_not_classes_are_refused(make, examples, message):

@@ -54,7 +54,8 @@ def _as_column(value: Any, name: object, where: str) -> Array:
             raise DataError(f"{where}: {quoted(name)} cannot become a NumPy array: {error}") from error
         return _uneven([np.atleast_1d(_as_column(row, name, where)) for row in value])
     if column.dtype.kind in "UST":
-        return column.astype(object)
+        # From the value itself, so that a NaN in a list of text does not become the word "nan".
+        return np.array(value, object) if isinstance(value, list | tuple) else column.astype(object)
     return column if column.dtype.isnative else column.astype(column.dtype.newbyteorder("="))
 
 
