@@ -1,0 +1,3 @@
+from fedloom.cli import app
+
+app(prog_name="fedloom")

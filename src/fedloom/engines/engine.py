@@ -1,0 +1,150 @@
+"""The interface of an engine, and what passes through it. All arrays here are NumPy's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from fedloom.data.examples import Array
+from fedloom.engines.model import Model
+from fedloom.engines.threads import ordered_map
+from fedloom.metrics.metric import Kind
+from fedloom.optim import Optimizer
+from fedloom.trees import Nest, Tree
+
+RowSpec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
+"""The shape and type of one row of a column."""
+
+
+def row_specs(columns: Iterable[Array]) -> tuple[RowSpec, ...]:
+    return tuple((column.shape[1:], column.dtype) for column in columns)
+
+
+class Feed(NamedTuple):
+    """Rows as the network takes them: checked, cast, and with labels shaped to suit each head's loss."""
+
+    inputs: tuple[Array, ...]
+    targets: tuple[Array, ...]
+    """One for each head, or none for prediction."""
+    weights: Array | None
+    """What each row's loss is multiplied by."""
+
+    def map(self, function: Callable[[Array], Any]) -> "Feed":
+        weights = None if self.weights is None else function(self.weights)
+        return Feed(tuple(map(function, self.inputs)), tuple(map(function, self.targets)), weights)
+
+    def columns(self) -> list[Array]:
+        return [*self.inputs, *self.targets, *([] if self.weights is None else [self.weights])]
+
+
+class Batches(NamedTuple):
+    """Consecutive batches: the first `lengths[0]` rows that `order` names, then the next `lengths[1]`, ..."""
+
+    rows: Feed
+    order: Array
+    lengths: Array
+    batch_size: int | None
+    """The length that most batches of the run have, if there is one."""
+
+
+class Scores(NamedTuple):
+    """What one head made of some rows, row by row."""
+
+    losses: Array | None
+    """Each row's weighted loss: the sum over its positions under a mask, and otherwise their mean."""
+    outputs: Array | None
+    """None in training when the head has no metrics."""
+    mask: Array | None
+
+    def map(self, function: Callable[[Any], Array]) -> "Scores":
+        return Scores(*(None if score is None else function(score) for score in self))
+
+
+def join_scores(parts: Sequence[Sequence[Scores]]) -> list[Scores]:
+    """Each head's scores for the rows of all parts, end to end."""
+    if len(parts) == 1:
+        return list(parts[0])
+    return [
+        Scores(*(None if each[0] is None else np.concatenate(each) for each in zip(*head, strict=True)))
+        for head in zip(*parts, strict=True)
+    ]
+
+
+class Labels(NamedTuple):
+    """What a head's loss and last layer say about its labels and outputs. None is "cannot tell"."""
+
+    kind: Kind | None
+    logits: bool | None
+    ignored: int | None = None
+    """The class id that marks a position as padding."""
+    activation: str | None = None
+    """What the network's last layer surely applies: "linear", "sigmoid" or "softmax"."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One client's training. The engine hands `record` each `Batches` with its scores, one for each head."""
+
+    client_id: str
+    weights: Tree
+    extras: Nest
+    seed: int
+    batches: Iterable[Batches]
+    record: Callable[[Batches, Sequence[Scores]], None]
+
+
+class Change(NamedTuple):
+    """Start minus end, for the parameters and for the buffers."""
+
+    update: Tree
+    buffers: Tree
+
+
+J = TypeVar("J", bound=Job)
+
+
+class Engine(ABC):
+    """Runs one network. Its methods are safe to call from several threads, and never change the network."""
+
+    model: Model
+    initial_weights: Tree
+    """Parameters, buffers and frozen weights, in the network's order, named by its structure."""
+    parameters: tuple[str, ...]
+    """The names of the weights that the optimizers move."""
+    labels: tuple[Labels, ...]
+    """One for each head."""
+
+    @abstractmethod
+    def output_shapes(self, inputs: tuple[RowSpec, ...]) -> tuple[tuple[int, ...], ...]:
+        """The shape of a row of each head's output, or a `ModelError` if the inputs do not fit."""
+
+    @abstractmethod
+    def train_client(self, job: Job, optimizer: Optimizer) -> Tree:
+        """The parameters and buffers after a client's steps, which start from a fresh optimizer state."""
+
+    @abstractmethod
+    def evaluate(self, weights: Tree, rows: Feed, seed: int) -> list[Scores]:
+        """Each head's scores in inference mode, for one or more rows."""
+
+    @abstractmethod
+    def export(self, weights: Tree) -> Any:
+        """A network of the user's own kind that holds these weights, and shares nothing with theirs."""
+
+    def train(self, jobs: Iterable[J], optimizer: Optimizer, workers: int) -> Iterator[tuple[J, Change]]:
+        """Train a group of clients side by side, and yield them in order. Only a few are held at a time."""
+        return ordered_map(
+            lambda job: (job, self._change(job, self.train_client(job, optimizer))), jobs, workers
+        )
+
+    def _change(self, job: Job, end: Tree) -> Change:
+        with np.errstate(invalid="ignore", over="ignore"):
+            change = {name: _difference(job.weights[name], array) for name, array in end.items()}
+        return Change({name: change.pop(name) for name in self.parameters}, change)
+
+
+def _difference(start: Array, end: Array) -> Array:
+    # Counters and flags go through float64, in which they are exact and cannot wrap.
+    dtype = np.float64 if start.dtype.kind in "biu" or start.dtype == np.float64 else np.float32
+    return np.asarray(np.subtract(start, end, dtype=dtype))

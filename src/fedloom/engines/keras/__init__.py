@@ -1,0 +1,1 @@
+"""What the engines for Keras share, whichever back end it runs on."""

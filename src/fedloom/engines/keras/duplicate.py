@@ -1,0 +1,67 @@
+"""A copy of a Keras network that shares no weight with it.
+
+Keras's own copies go through `get_config`, which many users' layers lack or fill in only in part.
+"""
+
+import copy
+import types
+from typing import Any
+
+import keras
+from keras.src.models.functional import Functional
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils.tracking import DotNotTrackScope
+
+# What ties a layer to the graphs that it was called in, and a model to `compile` and `fit`.
+_AFRESH: dict[str, Any] = {
+    "_inbound_nodes": [],
+    "_outbound_nodes": [],
+    "_losses": [],
+    "compiled": False,
+    **dict.fromkeys(("optimizer", "history", "_compile_loss", "_compile_metrics", "_loss_tracker")),
+    **dict.fromkeys(("train_function", "test_function", "predict_function")),
+}
+
+
+def duplicate(net: Any, memo: dict[int, Any] | None = None) -> Any:
+    """`net`, not compiled. `memo` maps what is already copied, as in `copy.deepcopy`."""
+    memo = {} if memo is None else memo
+    if id(net) not in memo:
+        if type(net).call in (Functional.call, keras.Sequential.call):
+            memo[id(net)] = keras.models.clone_model(net, clone_function=lambda layer: duplicate(layer, memo))
+            memo[id(net)]._trainable = net.trainable
+        else:
+            _copy_attributes(net, memo)
+    return memo[id(net)]
+
+
+def _copy_attributes(layer: Any, memo: dict[int, Any]) -> None:
+    twin = memo[id(layer)] = object.__new__(type(layer))
+    for child in layer._flatten_layers(include_self=False, recursive=False):
+        duplicate(child, memo)
+    attributes = {name: copy.copy(_AFRESH[name]) if name in _AFRESH else v for name, v in vars(layer).items()}
+    for value in (*attributes.values(), *layer._metrics):
+        if isinstance(value, KerasSaveable):
+            memo.setdefault(id(value), value)
+    with DotNotTrackScope():
+        attributes = copy.deepcopy(attributes, memo)
+    vars(twin).update({name: _rebound(value, memo) for name, value in attributes.items()})
+    tracker = twin._tracker
+    tracker.stored_ids = {name: set(map(id, store)) for name, (_, store) in tracker.config.items()}
+
+
+def _rebound(value: Any, memo: dict[int, Any]) -> Any:
+    """A function that closes over the original's layers, made to close over the copy's."""
+    if isinstance(value, types.MethodType) and id(value.__self__) in memo:
+        return types.MethodType(value.__func__, memo[id(value.__self__)])
+    if not isinstance(value, types.FunctionType) or not value.__closure__:
+        return memo.get(id(value), value)
+    cells = tuple(types.CellType(_enclosed(cell.cell_contents, memo)) for cell in value.__closure__)
+    twin = types.FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+    twin.__kwdefaults__ = value.__kwdefaults__
+    vars(twin).update(vars(value))
+    return twin
+
+
+def _enclosed(value: Any, memo: dict[int, Any]) -> Any:
+    return value if isinstance(value, types.FunctionType) else _rebound(value, memo)

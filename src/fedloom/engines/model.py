@@ -1,0 +1,143 @@
+"""A user's network, and how it meets the data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeAlias
+
+from fedloom.data.examples import Examples
+from fedloom.errors import SettingError, quoted, real_number, whole_number
+from fedloom.metrics import Metric
+from fedloom.metrics.foreign import as_metric
+
+Columns: TypeAlias = str | Sequence[str] | Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Head:
+    """One output of the network, with its column, loss and metrics."""
+
+    key: str | int | None
+    """Where it is among the network's outputs: a name, a position, or None for the only one."""
+    target: str
+    loss: Any
+    loss_weight: float
+    metrics: tuple[Metric, ...]
+
+    @property
+    def prefix(self) -> str:
+        """What its metrics' names begin with."""
+        return "" if self.key is None else f"{self.key if isinstance(self.key, str) else self.target}_"
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A network with its loss and metrics. Training never changes `net`.
+
+    Args:
+        net: A Keras 3 model, or a function that builds one. A model starts from its own weights; a function
+            is called under the run's seed.
+        loss: A loss object, its name, or a function `(labels, outputs) -> a loss for each row`.
+        metrics: Names, Keras metric objects, or functions `(labels, outputs) -> values`.
+        inputs: The column that the network is called on; or a list or dict of columns, for several inputs.
+        target: The column of labels; or a list or dict of columns, one for each output. `loss`,
+            `metrics` and `loss_weights` may then be lists or dicts of the same form.
+        preprocess: A fixed function `batch -> batch` that treats each row by itself. It runs after the
+            transforms, and in evaluation and prediction too.
+        class_weight: What each class id's loss is multiplied by in training; 1 where it is left out.
+        sample_weight: A column that each row's loss is multiplied by.
+        loss_weights: What each output's loss is multiplied by.
+    """
+
+    net: Any
+    loss: Any
+    metrics: Any = ()
+    _: KW_ONLY
+    inputs: Columns = "x"
+    target: Columns = "y"
+    preprocess: Callable[[Examples], Examples] | None = None
+    class_weight: Mapping[int, float] | None = None
+    sample_weight: str | None = None
+    loss_weights: Sequence[float] | Mapping[str, float] | None = None
+    heads: tuple[Head, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not callable(self.net):
+            raise SettingError(f"net must be a model, or a function that builds one, not {self.net!r}.")
+        if self.preprocess is not None and not callable(self.preprocess):
+            raise SettingError(f"preprocess must be a function from batch to batch, not {self.preprocess!r}.")
+        object.__setattr__(self, "heads", tuple(map(self._head, _keyed(self.target).items())))
+        names = [head.prefix + metric.name for head in self.heads for metric in head.metrics]
+        for name in names:
+            if names.count(name) > 1 or name in _TAKEN:
+                raise SettingError(f"metrics: the name {quoted(name)} is used twice. Give one another name.")
+        if self.class_weight is not None:
+            self._check_class_weight(self.class_weight)
+
+    @property
+    def input_columns(self) -> tuple[str, ...]:
+        return tuple(_keyed(self.inputs).values())
+
+    def arrange(self, inputs: Sequence[Any]) -> Any:
+        """One value for each input column, in the structure that the network is called with."""
+        return _arranged(self.inputs, inputs)
+
+    def arrange_outputs(self, outputs: Sequence[Any]) -> Any:
+        """One value for each head, in the structure of `target`."""
+        return _arranged(self.target, outputs)
+
+    def _head(self, item: tuple[str | int | None, str]) -> Head:
+        key, column = item
+        loss, metrics = self._share("loss", key), self.metrics or ()
+        if isinstance(metrics, Mapping) or any(isinstance(each, list | tuple) for each in _listed(metrics)):
+            metrics = self._share("metrics", key, default=())
+        elif key is not None and any(hasattr(each, "update_state") for each in _listed(metrics)):
+            raise SettingError(
+                "metrics: with several outputs, give each output its own Keras metric objects."
+            )
+        weight = 1.0 if self.loss_weights is None else self._share("loss_weights", key, default=1.0)
+        if not (isinstance(loss, str) or callable(loss)):
+            raise SettingError(f"loss must be a loss object, a name or a function, not {loss!r}.")
+        metrics = tuple(map(as_metric, _listed(metrics)))
+        return Head(key, column, loss, real_number("loss_weights", weight), metrics)
+
+    def _share(self, argument: str, key: str | int | None, default: Any = None) -> Any:
+        """One output's part of an argument that is either common to all or has the form of `target`."""
+        value = getattr(self, argument)
+        if not isinstance(value, Mapping | list | tuple):
+            return value
+        parts, keys = _keyed(value), _keyed(self.target).keys()
+        if keys == {None} and parts.keys() == {0}:
+            return parts[0]
+        if parts.keys() == keys or (
+            isinstance(value, Mapping) and default is not None and parts.keys() < keys
+        ):
+            return parts.get(key, default)
+        raise SettingError(f"{argument} must have one entry for each of target={self.target!r}, in its form.")
+
+    def _check_class_weight(self, weights: Mapping[int, float]) -> None:
+        if len(self.heads) > 1:
+            raise SettingError("class_weight needs a model with one output. Use sample_weight for several.")
+        if not isinstance(weights, Mapping):
+            raise SettingError(f"class_weight must be a dict from class id to weight, not {weights!r}.")
+        for label, weight in weights.items():
+            whole_number("Each key of class_weight", label, 0)
+            real_number(f"class_weight[{label}]", weight)
+
+
+_TAKEN = frozenset({"loss", "round", "processed", "steps", "clients", "rejected", "synthetic", "examples"})
+
+
+def _keyed(value: Any) -> dict[Any, Any]:
+    if isinstance(value, str):
+        return {None: value}
+    return dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _arranged(columns: Columns, values: Sequence[Any]) -> Any:
+    if isinstance(columns, str):
+        return values[0]
+    return dict(zip(columns, values, strict=True)) if isinstance(columns, Mapping) else list(values)

@@ -1,0 +1,39 @@
+"""The interface of an optimizer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeAlias
+
+from fedloom.errors import real_number, user_code
+from fedloom.trees import Nest, Tree
+
+LearningRate: TypeAlias = float | Callable[[int], float]
+"""A number, or a function of the global round, which counts from 0."""
+
+
+class Optimizer(ABC):
+    """Turns gradients into new parameters, with array operators alone.
+
+    `step` is compiled once into a client's training step, so whatever varies by round or client
+    reaches it through `extras`.
+    """
+
+    @abstractmethod
+    def extras(self, round: int) -> Nest:
+        """What `step` needs in this round: at least `learning_rate`."""
+
+    @abstractmethod
+    def init(self, parameters: Tree) -> Nest:
+        """The state before the first step."""
+
+    @abstractmethod
+    def step(self, gradients: Tree, state: Nest, parameters: Tree, extras: Nest) -> tuple[Tree, Nest]:
+        """The new parameters and the new state. The arguments are left as they were."""
+
+
+def rate_at(learning_rate: LearningRate, round: int) -> float:
+    if not callable(learning_rate):
+        return real_number("learning_rate", learning_rate)
+    with user_code(f"round {round}: the learning-rate schedule"):
+        rate = float(learning_rate(round))
+    return real_number(f"The learning rate for round {round}", rate)

@@ -1,0 +1,240 @@
+"""A model, its clients and an algorithm, put together."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from fedloom import seeds
+from fedloom.algorithms import Algorithm
+from fedloom.augment.pipeline import Pipeline
+from fedloom.augment.steps import Step
+from fedloom.data.examples import Examples, copy, count_rows, take
+from fedloom.data.federation import Federation
+from fedloom.data.source import Ids
+from fedloom.engines.choose import engine_for
+from fedloom.engines.engine import Engine, row_specs
+from fedloom.engines.feed import cast_inputs, count_classes, make_feed, naming, preprocessed
+from fedloom.engines.model import Model
+from fedloom.engines.threads import usable_cores
+from fedloom.errors import DataError, SettingError, quoted, whole_number
+from fedloom.simulation import evaluation, preflight
+from fedloom.simulation.local import DataPath, Work
+from fedloom.simulation.ready_made import read_batches
+from fedloom.simulation.round import run_round
+from fedloom.simulation.running import Run, run_rounds
+from fedloom.simulation.schedule import Schedule
+from fedloom.simulation.state import State, check_weights
+
+_CHECKED_ROWS = 32
+
+
+class Simulation:
+    """Federated training of `model` over `clients`.
+
+    Args:
+        clients: The population. It may be None if every `step` is given ready-made batches.
+        clients_per_round: How many are drawn for a round, without replacement. None is all of them.
+        batch_size: Rows in a step. None is the whole client.
+        epochs: Passes over its rows that a client makes in a round; one, if `steps` is not given either.
+        steps: Steps that a client takes in a round, whatever its size.
+        match_steps: A client takes the steps that it would take with no added rows, and draws from real and
+            added rows alike. Without it, an epoch covers them all.
+        shuffle: Whether each epoch takes the rows in a new order.
+        augment: Transforms and adders, from `fl.augment` or your own.
+        seed: Fixes the cohorts, the batches, dropout, augmentation, and a model function's weights.
+        workers: Clients that train side by side. None is one for each core.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        clients: Federation | None,
+        algorithm: Algorithm,
+        *,
+        clients_per_round: int | None = None,
+        batch_size: int | None = 32,
+        epochs: int | None = None,
+        steps: int | None = None,
+        match_steps: bool = True,
+        shuffle: bool = True,
+        augment: Sequence[Step] = (),
+        seed: int = 0,
+        workers: int | None = None,
+    ) -> None:
+        _expect("model", model, Model, "fl.Model(net, loss)")
+        _expect("clients", clients, Federation | None, "fl.from_clients(...) or fl.from_arrays(...)")
+        _expect("algorithm", algorithm, Algorithm, "fl.algorithms.fedavg(fl.optim.SGD(0.1))")
+        self.model, self.clients, self.algorithm = model, clients, algorithm
+        self.schedule = Schedule(batch_size, epochs, steps, match_steps, shuffle)
+        self.seed = whole_number("seed", seed, 0)
+        self.workers = usable_cores() if workers is None else whole_number("workers", workers)
+        self.clients_per_round = _cohort_size(clients_per_round, clients)
+        self._pipeline = Pipeline(augment, self.seed, label=model.heads[0].target, inputs=model.input_columns)
+        if clients is not None:
+            self._pipeline.check_clients(clients)
+        self._engine: Engine | None = None
+        self._checked = False
+        self._lock = threading.RLock()
+
+    def init(self) -> State:
+        """The state before the first round. The model is checked here, on one real batch."""
+        if self.clients is not None and not self._checked:
+            self._ready(self._first_rows(self.clients))
+        engine = self._ready(None)
+        weights = engine.initial_weights
+        server = self.algorithm.server.init({name: weights[name] for name in engine.parameters})
+        return State(0, weights, server, self.algorithm.aggregator.init(), {})
+
+    def cohort(self, round: int) -> Sequence[str]:
+        """The clients that `step` draws in this round. They depend on the seed and the population alone."""
+        ids = self._population().client_ids
+        if self.clients_per_round in (None, len(ids)):
+            return ids
+        drawn = seeds.rng(self.seed, "cohort", round).choice(len(ids), self.clients_per_round, replace=False)
+        return [ids[index] for index in sorted(drawn.tolist())]
+
+    def step(
+        self, state: State, clients: Iterable[str] | Mapping[str, Iterable[Any]] | None = None
+    ) -> tuple[State, dict[str, Any]]:
+        """One round: the new state, and the training metrics pooled over the clients that count.
+
+        `clients` replaces the drawn cohort: some ids, a federation, or `{id: ready-made batches}`, of
+        which an epoch is one pass. A batch is a dict of columns or a pair `(x, y)`.
+        """
+        cohort = self._cohort_work(self.cohort(state.round) if clients is None else clients, state)
+        return run_round(state, cohort, self._engine_of(state), self.algorithm, self.seed, self.workers)
+
+    def evaluate(self, state: State, data: Federation | Examples) -> dict[str, Any]:
+        """The loss and metrics over all real rows of `data`, and their number as `examples`."""
+        engine, parts = self._engine_of(state), evaluation.parts_of(data, self.model.input_columns)
+        if not self._checked and (first := next((part for part in parts if count_rows(part[1])), None)):
+            self._ready(first)
+            parts = chain([first], parts)
+        return evaluation.evaluate(engine, state.weights, parts, self.seed, self.workers)
+
+    def predict(self, state: State, data: Federation | Examples) -> Any:
+        """The model's outputs for each row of `data`, in order. It needs no labels."""
+        parts = evaluation.parts_of(data, self.model.input_columns)
+        return evaluation.predict(self._engine_of(state), state.weights, parts, self.seed, self.workers)
+
+    def run(
+        self,
+        rounds: int,
+        *,
+        validation: Federation | Examples | None = None,
+        test: Federation | Examples | None = None,
+        evaluate_every: int = 1,
+        progress: bool | None = None,
+    ) -> Run:
+        """Train for `rounds` rounds, and evaluate every `evaluate_every` rounds and after the last.
+
+        `progress` shows a bar; by default, on a terminal and in a notebook.
+        """
+        rounds, evaluate_every = (
+            whole_number("rounds", rounds, 0),
+            whole_number("evaluate_every", evaluate_every),
+        )
+        held_out = {
+            name: data for name, data in (("validation", validation), ("test", test)) if data is not None
+        }
+        for name, data in held_out.items():
+            self._check_held_out(name, data)
+        return run_rounds(self, rounds, held_out, evaluate_every, progress)
+
+    def export(self, state: State) -> Any:
+        """A copy of the user's network that holds the state's weights."""
+        return self._engine_of(state).export(state.weights)
+
+    def _population(self) -> Federation:
+        if self.clients is None:
+            raise SettingError("This simulation has no clients. Pass step(state, clients={id: batches}).")
+        return self.clients
+
+    def _cohort_work(self, clients: Any, state: State) -> Iterator[tuple[str, Work]]:
+        ready_made = isinstance(clients, Mapping) and not isinstance(clients, Federation)
+        if isinstance(clients, str | bytes):
+            raise SettingError(f"clients must be a list of ids, not the one id {quoted(clients)}.")
+        if ready_made and self._pipeline.adds:
+            raise SettingError(
+                "Rows cannot be added to ready-made batches. Pass client ids, or leave out the adders."
+            )
+        path = DataPath(self._engine_of(state), self._pipeline, self.schedule, self.seed, self._lock)
+        source = clients if isinstance(clients, Mapping) else self._population()
+        given = list(clients)
+        for key, client_id in zip(given, Ids(given), strict=True):
+            where = f"client {quoted(client_id)}"
+            with self._lock:
+                if ready_made:
+                    batches = read_batches(source[key], where, self.schedule.steps)
+                    self._ready((where, batches[0]) if batches else None)
+                    work = path.from_batches(batches, client_id, state.round)
+                else:
+                    rows = source.peek(client_id)
+                    self._ready((where, rows) if count_rows(rows) else None)
+                    work = path.from_examples(rows, client_id, state.round)
+            yield client_id, work
+
+    def _engine_of(self, state: State) -> Engine:
+        _expect("state", state, State, "sim.init() or run.state")
+        if self._engine is None:
+            self.init()
+        engine = self._ready(None)
+        check_weights(state.weights, engine.initial_weights)
+        return engine
+
+    def _first_rows(self, clients: Federation) -> evaluation.Part:
+        for client_id in chain(self.cohort(0), clients):
+            if count_rows(rows := clients.peek(client_id)):
+                return f"client {quoted(client_id)}", rows
+        raise DataError("Every client is empty, so there is nothing to train on.")
+
+    def _ready(self, sample: evaluation.Part | None) -> Engine:
+        """The engine: built when it is first needed, and checked against the first rows that it meets."""
+        if sample is None or self._checked:
+            self._engine = self._engine or engine_for(self.model, self.seed, None)
+            preflight.check_trainable(self._engine)
+            return self._engine
+        where, rows = sample
+        with naming(where):
+            rows = preprocessed(self.model, copy(take(rows, slice(_CHECKED_ROWS))), where)
+            inputs = row_specs(cast_inputs(self.model, rows))
+        self._engine = self._engine or engine_for(self.model, self.seed, inputs)
+        engine = self._ready(None)
+        with naming(where):
+            feed = make_feed(engine, rows, training=True)
+            preflight.check_batch(engine, feed)
+        self._pipeline.num_classes = count_classes(engine, feed)
+        self._checked = True
+        return engine
+
+    def _check_held_out(self, name: str, data: Any) -> None:
+        """Fail now, and not after the rounds that come before the first evaluation."""
+        state = self.init()
+        for where, rows in evaluation.parts_of(data, self.model.input_columns):
+            if count_rows(rows):
+                where = where if isinstance(data, Federation) else f"The {name} data"
+                with naming(where):
+                    rows = preprocessed(self.model, copy(take(rows, slice(_CHECKED_ROWS))), where)
+                    make_feed(self._engine_of(state), rows)
+                return
+        raise DataError(f"{name}= has no rows.")
+
+
+def _cohort_size(size: int | None, clients: Federation | None) -> int | None:
+    if clients is not None and not len(clients):
+        raise SettingError("The federation has no clients.")
+    if size is None:
+        return None
+    size = whole_number("clients_per_round", size)
+    if clients is not None and size > len(clients):
+        raise SettingError(
+            f"clients_per_round is {size}, but there are only {len(clients)} clients. "
+            f"Use at most {len(clients)}, or None for all."
+        )
+    return size
+
+
+def _expect(name: str, value: object, kind: Any, example: str) -> None:
+    if not isinstance(value, kind):
+        raise SettingError(f"{name} cannot be a {type(value).__name__}. Pass what {example} gives.")
