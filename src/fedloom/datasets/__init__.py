@@ -1,6 +1,7 @@
 """Named data sets. Each function gives `(train, test)`."""
 
+from fedloom.datasets.named import cifar100, emnist, fashion_mnist, shakespeare
 from fedloom.datasets.sample import fashion_mnist_sample
 from fedloom.datasets.synthetic import synthetic
 
-__all__ = ["fashion_mnist_sample", "synthetic"]
+__all__ = ["cifar100", "emnist", "fashion_mnist", "fashion_mnist_sample", "shakespeare", "synthetic"]

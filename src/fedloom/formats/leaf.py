@@ -28,7 +28,7 @@ class LeafFiles(Source):
                     if client_id in homes:
                         raise DataError(
                             f"client {quoted(client_id)} is in {quoted(homes[client_id])}, and again in "
-                            f"{quoted(path)}. Keep each split in a folder of its own, and each user in it once."
+                            f"{quoted(path)}. Keep each split in a folder of its own, with each user once."
                         )
                     clients[client_id], homes[client_id] = examples, path
                 advance()

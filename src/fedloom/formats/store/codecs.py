@@ -214,7 +214,8 @@ def _described_dtype(description: Any) -> np.dtype[Any]:
     if isinstance(description, str) and description.startswith("ml_dtypes."):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, description.removeprefix("ml_dtypes.")))
+        scalar: type[np.generic] = getattr(ml_dtypes, description.removeprefix("ml_dtypes."))
+        return np.dtype(scalar)
     return np.lib.format.descr_to_dtype(description)
 
 

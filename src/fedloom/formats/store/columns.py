@@ -50,7 +50,8 @@ Layout: TypeAlias = tuple[Column, ...]
 
 def pack(examples: Examples, client_id: str) -> tuple[Layout, list[Array]]:
     """One client's columns, and their pieces in order."""
-    layout, pieces = [], []
+    layout: list[Column] = []
+    pieces: list[Array] = []
     for name, values in examples.items():
         try:
             if values.ndim > MAX_DIMENSIONS:

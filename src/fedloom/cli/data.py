@@ -1,0 +1,117 @@
+"""`fedloom inspect` and `fedloom convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedloom.errors import SettingError, quoted
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="A store, a TFF, LEAF or TFRecord source, a table, an image folder, or a folder or pattern of "
+        "files with one client each.",
+    ),
+]
+Split = Annotated[str | None, typer.Option(help="One of the source's splits.")]
+Label = Annotated[str | None, typer.Option(help="The column of labels; in a table, also its position.")]
+Client = Annotated[str | None, typer.Option(help="The table's column that names each row's client.")]
+Classes = Annotated[str | None, typer.Option(help="The text labels in order, with commas between them.")]
+Feature = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A type and row shape that the source lacks, as pixels:float32:28,28 or words:str:uneven."
+    ),
+]
+Size = Annotated[int | None, typer.Option(help="The side to stretch every image to.")]
+Header = Annotated[bool | None, typer.Option(help="Whether the table has a header, if that is unclear.")]
+Decimal = Annotated[str | None, typer.Option(help="The table's decimal mark, if that is unclear.")]
+Charset = Annotated[str | None, typer.Option(help="The table's text encoding, if it is an unusual one.")]
+Sheet = Annotated[str | None, typer.Option(help="The workbook's sheet.")]
+
+
+def inspect(
+    source: Source,
+    split: Split = None,
+    label: Label = None,
+    client: Client = None,
+    classes: Classes = None,
+    feature: Feature = None,
+    size: Size = None,
+    header: Header = None,
+    decimal: Decimal = None,
+    charset: Charset = None,
+    sheet: Sheet = None,
+) -> None:
+    """Read every client, and print the sizes, columns and labels."""
+    from fedloom.cli.sources import kind_of, open_source, splits_of
+
+    kind = kind_of(source)
+    options = {
+        "client": client,
+        "classes": classes,
+        "feature": feature,
+        "size": size,
+        "header": header,
+        "decimal": decimal,
+        "charset": charset,
+        "sheet": sheet,
+    }
+    if kind == "table":
+        options["label"], label = label, None
+    splits = splits_of(source) if split is None and kind == "format" else []
+    for number, name in enumerate(splits or [split]):
+        clients = open_source(source, kind, split=name, **options)
+        if splits:
+            typer.echo("\n" * (number > 0) + f"{'split':<18}{quoted(name)}")
+        typer.echo(repr(clients.describe(label)))
+
+
+def convert(
+    source: Source,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder, or a store to replace.")],
+    split: Split = None,
+    label: Label = None,
+    client: Client = None,
+    classes: Classes = None,
+    feature: Feature = None,
+    size: Size = None,
+    header: Header = None,
+    decimal: Decimal = None,
+    charset: Charset = None,
+    sheet: Sheet = None,
+    like: Annotated[Path | None, typer.Option(help="The training store, whose codes to use again.")] = None,
+    clients: Annotated[int | None, typer.Option(help="Deal a table or images to this many clients.")] = None,
+    alpha: Annotated[float | None, typer.Option(help="Deal with Dirichlet label skew, not evenly.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The seed of the deal.")] = None,
+) -> None:
+    """Save a source as a store, which fedloom.load opens and reads fast."""
+    from fedloom.cli.sources import kind_of, open_source
+    from fedloom.formats.load import load
+
+    kind = kind_of(source)
+    if kind == "table" and label is None and like is None:
+        raise SettingError("Name the table's column of labels with --label.")
+    open_source(
+        source,
+        kind,
+        split=split,
+        label=label,
+        client=client,
+        classes=classes,
+        feature=feature,
+        size=size,
+        header=header,
+        decimal=decimal,
+        charset=charset,
+        sheet=sheet,
+        like=like,
+        clients=clients,
+        alpha=alpha,
+        seed=seed,
+    ).save(out)
+    sizes = load(out).sizes()
+    saved = f"{len(sizes):,} client{'s' * (len(sizes) != 1)} with {sum(sizes.values()):,} rows"
+    typer.echo(f"Saved {saved} to {quoted(out)}.")

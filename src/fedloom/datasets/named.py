@@ -1,0 +1,183 @@
+"""Published data sets, downloaded once."""
+
+import gzip
+import math
+import os
+import string
+import struct
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeAlias
+
+import numpy as np
+
+from fedloom.data.examples import Array, Examples
+from fedloom.data.federation import Federation
+from fedloom.datasets.download import download
+from fedloom.errors import DataError, FedloomWarning, quoted
+from fedloom.formats import cache
+from fedloom.formats.sqlite import SqliteSplit
+
+Folder: TypeAlias = str | os.PathLike[str] | None
+
+TFF_URL = "https://storage.googleapis.com/tff-datasets-public"
+FASHION_MNIST_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets"
+
+
+@dataclass(frozen=True)
+class _Database:
+    name: str
+    sha256: str | None
+    """Of the .lzma file, where its publisher gives one."""
+    counts: Mapping[str, tuple[int, int]]
+    """Each split's clients and rows."""
+    rename: Mapping[str, str]
+
+
+_EMNIST = _Database(
+    "emnist_all.sqlite",
+    None,
+    {
+        "digits_only_train": (3_383, 341_873),
+        "digits_only_test": (3_383, 40_832),
+        "all_train": (3_400, 671_585),
+        "all_test": (3_400, 77_483),
+    },
+    {"pixels": "x", "label": "y"},
+)
+_CIFAR100 = _Database(
+    "cifar100.sqlite",
+    "23d3916c9caa33395737ee560cc7cb77bbd05fc7b73647ee7be3a7e764172939",
+    {"train": (500, 50_000), "test": (100, 10_000)},
+    {"image": "x", "label": "y"},
+)
+_SHAKESPEARE = _Database(
+    "shakespeare.sqlite",
+    "d3d11fceb9e105439ac6f4d52af6efafed5a2a1e1eb24c5bd2dd54ced242f5c4",
+    {"train": (715, 16_068), "test": (715, 2_356)},
+    {"snippets": "x"},
+)
+_FASHION_MNIST = {
+    "train-images-idx3-ubyte.gz": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+    "train-labels-idx1-ubyte.gz": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+    "t10k-images-idx3-ubyte.gz": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+    "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+}
+
+
+def emnist(only_digits: bool = True, cache_dir: Folder = None) -> tuple[Federation, Federation]:
+    """Federated EMNIST: one client a writer, the same writers in both splits (Caldas et al., 2018).
+
+    `x` is float32 `(n, 28, 28)`, where **1.0 is background** and 0.0 is ink. `y` is int32: ten digits, or
+    with `only_digits=False` the digits, the capitals and the small letters.
+    """
+    prefix = "digits_only_" if only_digits else "all_"
+    letters = "" if only_digits else string.ascii_uppercase + string.ascii_lowercase
+    return _federations(_EMNIST, cache_dir, prefix, string.digits + letters)
+
+
+def cifar100(cache_dir: Folder = None) -> tuple[Federation, Federation]:
+    """CIFAR-100 (Krizhevsky, 2009), dealt to 500 training and 100 test clients by Reddi et al. (2021).
+
+    `x` is uint8 `(n, 32, 32, 3)`. `y`, of 100 classes, and `coarse_label`, of 20, are int64.
+    """
+    return _federations(_CIFAR100, cache_dir)
+
+
+def shakespeare(cache_dir: Folder = None) -> tuple[Federation, Federation]:
+    """Shakespeare's plays, one client a role (McMahan et al., 2017).
+
+    `x` holds snippets of speech as bytes. There is no `y`: cut the text into inputs and targets with `map`.
+    """
+    return _federations(_SHAKESPEARE, cache_dir)
+
+
+def fashion_mnist(cache_dir: Folder = None) -> tuple[Examples, Examples]:
+    """All of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), to deal out with `from_arrays`.
+
+    `x` is uint8 `(n, 28, 28)` in 0..255, as published, and `y` is int32.
+    """
+    home = cache.cache_folder() / "fashion-mnist" if cache_dir is None else Path(cache_dir).expanduser()
+    keras = Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser() / "datasets" / "fashion-mnist"
+    arrays = []
+    for name, sha256 in _FASHION_MNIST.items():
+        path = next((folder / name for folder in (home, keras) if (folder / name).is_file()), home / name)
+        if not path.is_file():
+            with _writing_to(home), cache.landing(path) as partial:
+                download(f"{FASHION_MNIST_URL}/{name}", partial, sha256, home)
+        arrays.append(_read_idx(path, (28, 28) if "images" in name else ()))
+    train_x, train_y, test_x, test_y = arrays
+    if (len(train_x), len(test_x)) != (len(train_y), len(test_y)):
+        raise DataError(f"The images and labels in {quoted(home)} differ in number. Delete the four files.")
+    return {"x": train_x, "y": train_y.astype(np.int32)}, {"x": test_x, "y": test_y.astype(np.int32)}
+
+
+def _federations(
+    database: _Database, cache_dir: Folder, prefix: str = "", classes: Sequence[str] | None = None
+) -> tuple[Federation, Federation]:
+    tff = Path("~/.tff").expanduser()
+    home = (tff if cache_dir is None else Path(cache_dir).expanduser()).absolute()
+    places = [folder / f"{database.name}{suffix}" for folder in (home, tff) for suffix in ("", ".lzma")]
+    path = next((place for place in places if place.is_file()), places[0])
+    if not path.is_file():
+        _download(database, path)
+    splits = {
+        name: SqliteSplit(path, name, {}, database.rename) for name in (f"{prefix}train", f"{prefix}test")
+    }
+    if difference := _difference(database, splits):
+        message = f"{quoted(path)} is not the published file: {difference}. Delete it to download that one."
+        warnings.warn(message, FedloomWarning, stacklevel=3)
+    train, test = (Federation(source, classes=classes) for source in splits.values())
+    return train, test
+
+
+def _download(database: _Database, path: Path) -> None:
+    url = f"{TFF_URL}/{database.name}.lzma"
+    with _writing_to(path.parent), cache.landing(path) as partial:
+        with TemporaryDirectory(".part", dir=path.parent) as scratch:
+            packed = Path(scratch, f"{database.name}.lzma")
+            download(url, packed, database.sha256, path.parent)
+            cache.unpack(packed, partial)
+        if database.sha256 is None:
+            splits = {name: SqliteSplit(partial, name, {}) for name in database.counts}
+            if difference := _difference(database, splits):
+                raise DataError(f"The download of {url} is not the published file: {difference}. Try again.")
+
+
+def _difference(database: _Database, splits: Mapping[str, SqliteSplit]) -> str | None:
+    for name, source in splits.items():
+        clients, rows = len(source.ids), sum(map(source.size, source.ids))
+        if (clients, rows) != database.counts[name]:
+            published = "{:,} and {:,}".format(*database.counts[name])
+            return f"{quoted(name)} has {clients:,} clients and {rows:,} rows, not {published}"
+    return None
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"Could not write to {quoted(folder)}: {error}. Free some space, or choose another cache_dir."
+        ) from error
+
+
+def _read_idx(path: Path, row_shape: tuple[int, ...]) -> Array:
+    """An IDX file of unsigned bytes: a code for the type and rank, the dimensions, then the values."""
+    header = struct.Struct(f">{2 + len(row_shape)}I")
+    try:
+        data = gzip.decompress(path.read_bytes())
+        code, *shape = header.unpack_from(data)
+        if code != 0x801 + len(row_shape) or tuple(shape[1:]) != row_shape:
+            raise ValueError("it has another header")
+        if len(data) != header.size + math.prod(shape):
+            raise ValueError("it has another length")
+    except (OSError, EOFError, ValueError, zlib.error, struct.error) as error:
+        raise DataError(f"{quoted(path)} is damaged ({error}). Delete it, to download it again.") from error
+    return np.frombuffer(data, np.uint8, offset=header.size).reshape(shape).copy()
