@@ -1,6 +1,6 @@
 """Clients from the datasets of tf.data, PyTorch and Hugging Face. None of those libraries is imported."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from fedloom.data.classes import class_name, holds_text, number_by
 from fedloom.data.examples import Array, Examples, as_examples, column_of, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.memory import from_arrays, from_clients
-from fedloom.data.table.plain import arrow_column, typed_columns
+from fedloom.data.table.plain import arrow_column, keep_uneven, typed_columns
 from fedloom.data.table.read import is_frame, read_frame
 from fedloom.data.table.sheet import Reading
 from fedloom.errors import DataError, SettingError, quoted, user_code
@@ -43,6 +43,8 @@ def from_dataset(
     datasets: Mapping[Any, Any] = dataset if isinstance(dataset, Mapping) else {"all": dataset}
     if is_many and hasattr(dataset, "column_names"):
         raise SettingError(f'This holds the splits {list(datasets)}. Choose one, as in dataset["train"].')
+    if any(isinstance(one, np.ndarray) for one in datasets.values()):
+        raise SettingError("from_dataset takes datasets. For arrays, use from_arrays or from_clients.")
     if is_many and partition is not None:
         raise SettingError("{id: dataset} has its clients already. Leave partition= out.")
     clients = {}
@@ -88,16 +90,8 @@ def _rename(examples: Examples, sources: Mapping[str, str | None], where: str) -
 
 
 def _agree_on_uneven(clients: dict[Any, Examples]) -> dict[Any, Examples]:
-    """Rows that are uneven on one client stay uneven on another, where they happen to be of one length."""
     uneven = {name for examples in clients.values() for name, c in examples.items() if c.dtype == object}
-    return {
-        key: {name: _objects(c) if name in uneven and c.ndim > 1 else c for name, c in examples.items()}
-        for key, examples in clients.items()
-    }
-
-
-def _objects(rows: Sequence[Any] | Array) -> Array:
-    return np.fromiter(rows, object, len(rows))
+    return {key: keep_uneven(examples, uneven) for key, examples in clients.items()}
 
 
 @dataclass(frozen=True)
@@ -133,7 +127,7 @@ class _Reader:
     def _hugging_face(self, dataset: Any) -> Examples:
         if dataset.format["type"] == "custom":
             return self._collect(dataset, len(dataset), batched=False)
-        columns = {}
+        columns: Examples = {}
         for name, feature in dataset.features.items():
             # Its NumPy format would narrow float64 to float32. Arrow keeps the types, but decodes no image.
             if hasattr(feature, "decode_example") or isinstance(feature, Mapping):
@@ -146,7 +140,7 @@ class _Reader:
     def _is_batched(self, spec: Any) -> bool:
         if self.batched is not None:
             return self.batched
-        shapes = [getattr(leaf, "shape", None) for leaf in _leaves(spec).values()]
+        shapes: list[Any] = [getattr(leaf, "shape", None) for leaf in _leaves(spec).values()]
         lengths = [shape[0] if getattr(shape, "rank", 0) else 0 for shape in shapes]
         # A column of single values, such as a label, shows that an element is one example.
         if 0 in lengths or len(set(lengths)) > 1 or (len(lengths) == 1 and lengths[0] is not None):
@@ -184,7 +178,11 @@ class _Reader:
                     f"{self.where}: {quoted(name)} is missing in row {number}. Fill it or drop the row."
                 )
         is_text = any(isinstance(row, str | bytes) for row in rows)
-        return _objects(rows) if is_text or len(set(map(np.shape, rows))) > 1 else np.array(rows)
+        return (
+            np.fromiter(rows, object, len(rows))
+            if is_text or len(set(map(np.shape, rows))) > 1
+            else np.array(rows)
+        )
 
 
 def _leaves(element: Any, path: str = "") -> dict[str, Any]:

@@ -32,7 +32,8 @@ class Form:
 def _opened(path: Path) -> Iterator[Image.Image]:
     too_large = f"{quoted(path)} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        # Given a path, Pillow maps a plain TIFF into memory, and garbles one that has to be turned.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise DataError(too_large)
             yield image

@@ -82,9 +82,9 @@ def from_table(
     if not any(len(table.rows) for table in tables):
         raise DataError(f"{tables[0].where} has no rows of data.")
 
-    columns = chosen.feature_columns(tables)
+    columns, declared = chosen.feature_columns(tables), chosen.declared(tables[0])
     if learned is None:
-        encoded, values = _learn(columns, chosen.declared(tables[0]), None if fill is None else float(fill))
+        encoded, values = _learn(columns, declared, None if fill is None else float(fill))
     else:
         _refuse_changes(learned, class_names, fill)
         encoded, class_names = learned["features"], learned["classes"]
@@ -93,8 +93,7 @@ def from_table(
     examples: Examples = {}
     target = None if label is None else Column.find(label, tables)
     if target is not None:
-        is_declared = target.name in chosen.declared(tables[0])
-        examples["y"], class_names = _labels(target, class_names, is_declared, learned)
+        examples["y"], class_names = _labels(target, class_names, target.name in declared, learned)
     by_mean = learned["fills_by_mean"] if learned else fill is None
     examples = {"x": codes.encode(encoded, columns, values, quiet=not by_mean), **examples}
 

@@ -1,7 +1,6 @@
 """Read CSV and its relatives. The first rows are studied in Python, and Arrow parses the rest."""
 
 import csv
-import io
 import itertools
 import json
 import re
@@ -36,8 +35,8 @@ def read_delimited(data: bytes, reading: Reading, where: str) -> Sheet:
         raise DataError(f"{where} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Save it as npy.")
 
     body = body[: 2 + _HEAD_CELLS // width]
-    sample = {i: [row[i] for row in body if i < len(row)] for i in range(width)}
-    sample = {i: cells for i, cells in sample.items() if i not in _text_columns(layout, reading, width)}
+    text = _text_columns(layout, reading, width)
+    sample = {i: [row[i] for row in body if i < len(row)] for i in range(width) if i not in text}
     decimal = reading.decimal or evident_decimal(sample.values())
     mark = decimal or ("." if separator == "," else None)
     plain = re.compile(f"{plain_number(mark or '.')}|nan|", re.IGNORECASE)
@@ -119,12 +118,17 @@ def _width(body: Rows, layout: Layout) -> int:
 
 
 def _text_columns(layout: Layout, reading: Reading, width: int) -> set[int]:
-    keys = reading.as_text or ()
-    names = {fold(key) for key in keys if isinstance(key, str)}
-    found = {i for i, name in enumerate(layout.names or map(str, range(width))) if fold(name) in names}
-    # A position from the end moves by one if a separator ends each row.
-    positions = [key for key in keys if not isinstance(key, str)]
-    return found | {key % width for key in positions} | {(key - 1) % width for key in positions if key < 0}
+    """Where the columns of `reading.as_text` are, or every column if that cannot be told yet."""
+    names = list(map(fold, layout.names or map(str, range(width))))
+    found = set()
+    for key in reading.as_text or ():
+        if isinstance(key, str) and fold(key) in names:
+            found |= {i for i, name in enumerate(names) if name == fold(key)}
+        elif not isinstance(key, str) and len(names) == width and all(names):
+            found.add(key % width)
+        else:
+            return set(range(width))
+    return found
 
 
 class _Parser:
@@ -180,7 +184,7 @@ class _Parser:
             if match["field"] is None:
                 return b""
             if match["closed"] is None:
-                line = self.first_row + len(io.BytesIO(data[: match.start() + 1]).readlines()) - 1
+                line = self.first_row + len(data[: match.start() + 1].splitlines()) - 1
                 raise DataError(
                     f"{self.where}, line {line}: the quote that opens {quoted(match['field'].decode()[:40])} "
                     'does not close at the end of a value. Close it, and write a quote inside it as "".'

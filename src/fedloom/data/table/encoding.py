@@ -146,7 +146,7 @@ def _warn_if_id(name: str, values: Array) -> None:
 def encode(
     features: Sequence[Feature], columns: Sequence[Column], numbers: Sequence[Array | None], *, quiet: bool
 ) -> Array:
-    """The float64 matrix: a column for a number, and one for each category. `quiet` fills unannounced."""
+    """The float64 matrix: a column for a number or a category. `quiet` fills unannounced."""
     rows = sum(len(sheet.rows) for sheet, _ in columns[0].parts)
     lines: list[Array] = []
     filled = []

@@ -37,15 +37,21 @@ def find_layout(rows: Rows, reading: Reading, where: str) -> Layout:
         wanted = set(map(fold, reading.names))
         if matches := [i for i, row in enumerate(rows) if wanted <= set(map(fold, _names(row)))]:
             top = max(matches, key=filled.__getitem__)
-            return Layout(top + 1, _names(rows[top]))
+            return _below(top, rows)
 
     full = max(filled)
     top = next(i for i, row in enumerate(rows) if filled[i] and not _is_note(row, full))
     if may_have_header and (reading.header or reading.names or _is_header(rows[top], rows[top + 1 :], where)):
-        return Layout(top + 1, _names(rows[top]))
+        return _below(top, rows)
     # Without a header to set them apart, rows with few values may be data: only bare lines are skipped.
     top = next(i for i, row in enumerate(rows) if i == top or (filled[i] and len(row) > 1))
     return Layout(top, reading.header if isinstance(reading.header, Sequence) else None)
+
+
+def _below(header: int, rows: Rows) -> Layout:
+    # Database tools underline the header, and a row of units may have none to give.
+    is_rule = header + 1 < len(rows) and set("".join(rows[header + 1])) == {"-"}
+    return Layout(header + 1 + is_rule, _names(rows[header]))
 
 
 def _names(row: Sequence[str]) -> list[str]:
@@ -95,14 +101,16 @@ def make_sheet(table: pa.Table, layout: Layout, first_row: int, where: str) -> S
             f"{where} has {len(layout.names)} column names but rows of {kept[-1] + 1} values. Name every "
             "column, and put quotes around any value that holds the separator."
         )
+    nameless = "" if layout.names is None else "Unnamed: "
+    names = [names[i] or f"{nameless}{position}" for position, i in enumerate(kept)]
     sheet = Sheet(
         where,
-        names=[names[i] or str(position) for position, i in enumerate(kept)],
+        names=names,
         columns=[table.column(i) for i in kept],
         rows=np.arange(first_row, first_row + len(table)),
         has_header=layout.names is not None,
-        # pandas and R save the index first, under no name.
-        index=[0] if layout.names is not None and kept and not names[kept[0]] else [],
+        # pandas and R save the index first, under no name, and pandas reads it back under this one.
+        index=[i for i, name in enumerate(names) if name == "Unnamed: 0"],
     )
     if all(cells.null_count for cells in sheet.columns):
         has_value = np.zeros(len(table), bool)

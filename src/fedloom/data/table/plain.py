@@ -1,6 +1,6 @@
 """A table's columns under their own names, with nothing encoded or filled in."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,14 @@ def arrow_column(cells: Any, where: str) -> Array:
     return np.asarray(array.to_numpy(zero_copy_only=False))
 
 
+def keep_uneven(examples: Examples, names: Container[str]) -> Examples:
+    """Hold these columns as uneven rows, as another client does, though here the rows are of one length."""
+    return {
+        name: np.fromiter(column, object, len(column)) if name in names and column.ndim > 1 else column
+        for name, column in examples.items()
+    }
+
+
 def parsed_columns(sheet: Sheet, like: Mapping[str, Array]) -> Examples:
     """The columns of a file of text: float64 with NaN for gaps, or text.
 
@@ -61,7 +69,7 @@ def parsed_columns(sheet: Sheet, like: Mapping[str, Array]) -> Examples:
         words, rows = as_words(sheet, sheet.find(own_name))
         model = like.get(name, np.zeros(0))
         is_words = model.dtype == object
-        is_numbers = not is_words and not np.isnan(model).all()
+        is_numbers = model.dtype.kind == "f" and not np.isnan(model).all()
         if is_numbers or not (is_words or any(map(_is_code, words))):
             values = as_numbers(sheet, i, insist=is_numbers)
         else:

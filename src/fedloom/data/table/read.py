@@ -16,8 +16,20 @@ from fedloom.data.table.sheet import Reading, Sheet
 from fedloom.data.table.workbook import read_workbook
 from fedloom.errors import DataError, FedloomError, SettingError, quoted
 
-TYPED_SUFFIXES = {".parquet", ".pq", ".arrow", ".feather"}
-SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".xlsx", ".xlsm", *TYPED_SUFFIXES}
+SUFFIXES = {
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".txt",
+    ".data",
+    ".dat",
+    ".xlsx",
+    ".xlsm",
+    ".parquet",
+    ".pq",
+    ".arrow",
+    ".feather",
+}
 MAX_INFLATED = 4 << 30
 _NOT_TABLES = {
     b"\xd0\xcf\x11\xe0": "an old or a locked Excel file. Save it as .xlsx, with no password, or as CSV",
@@ -119,7 +131,7 @@ def read_frame(frame: Any, reading: Reading, where: str) -> Sheet:
         [name.strip() for name in names],
         columns,
         rows=np.arange(len(frame)),
-        index=[i for i, name in enumerate(names) if name in index or (i == 0 and not name)],
+        index=[i for i, name in enumerate(names) if name in (*index, "Unnamed: 0") or not (i or name)],
         decimal=reading.decimal,
         is_typed=True,
     )

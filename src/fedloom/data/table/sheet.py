@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from fedloom.data.examples import Array
@@ -71,8 +72,8 @@ class Sheet:
         """The position of the one column that `key` means."""
         if not isinstance(key, str):
             return self._check_position(int(key))
-        found = [i for i, name in enumerate(self.names) if name == key]
-        found = found or [i for i, name in enumerate(self.names) if fold(name) == fold(key)]
+        alike = self._by_folded_name.get(fold(key), [])
+        found = [i for i in alike if self.names[i] == key] or alike
         if len(found) > 1:
             raise DataError(f"{self.where} has {len(found)} columns named {quoted(key)}. Rename all but one.")
         if not found:
@@ -81,6 +82,13 @@ class Sheet:
                 "has no header, give positions, such as label=-1, or name its columns with header=[...]."
             )
         return found[0]
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            positions.setdefault(fold(name), []).append(position)
+        return positions
 
     def _check_position(self, position: int) -> int:
         width = len(self.names)

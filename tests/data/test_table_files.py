@@ -1,0 +1,282 @@
+"""A table as people really save it gives the clients of a clean one, or an error that names the cause."""
+
+import csv
+import gzip
+import io
+import warnings
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+import fedloom as fl
+
+CLEAN = (
+    "site,age,income,colour,outcome\n"
+    "007,34,1234.5,red,yes\n"
+    "7,51,20.25,blue,no\n"
+    "NA,29,3000.75,grün,yes\n"
+    "007,60,-12.5,red,no\n"
+)
+ROWS = [line.split(",") for line in CLEAN.splitlines()]
+# age, income, and then blue, grün, red
+EXPECTED = {
+    "007": ([[34, 1234.5, 0, 0, 1], [60, -12.5, 0, 0, 1]], [1, 0]),
+    "7": ([[51, 20.25, 1, 0, 0]], [0]),
+    "NA": ([[29, 3000.75, 0, 1, 0]], [1]),
+}
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+QUOTED = "".join(",".join(f'"{cell}"' for cell in row) + "\n" for row in ROWS)
+
+
+def contents(clients):
+    return {key: (value["x"].tolist(), value["y"].tolist()) for key, value in clients.items()}
+
+
+def save(folder, content, name="table.csv"):
+    path = folder / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+SAME = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "aligned with spaces": CLEAN.replace(",", "   ").replace("yes", "yes ").replace("60", "60.0"),
+    "decimal commas": GERMAN,
+    "thousands points": GERMAN.replace("1234", "1.234").replace("3000", "3.000"),
+    "thousands spaces": GERMAN.replace("1234", "1\u202f234").replace("3000", "3\xa0000"),
+    "thousands commas": QUOTED.replace("1234", "1,234").replace("3000", "3,000"),
+    "quoted decimal commas": QUOTED.replace(".", ","),
+    "sep line": "sep=;\r\n" + GERMAN,
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "cp1252": GERMAN.encode("cp1252"),
+    "accents apart": CLEAN.replace("ü", "u\u0308"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "Windows lines": CLEAN.replace("\n", "\r\n"),
+    "old Mac lines": CLEAN.replace("\n", "\r"),
+    "no last line end": QUOTED.rstrip(),
+    "title": "Patients, spring\n\n" + CLEAN,
+    "padded title": "Patients;;;;\nExported;2024;;;\n;;;;\n" + GERMAN,
+    "two headers": "Who,,What,,\n" + CLEAN,
+    "comment header": "# " + CLEAN,
+    "underlined header": CLEAN.replace("outcome\n", "outcome\n----,---,--,--,--\n"),
+    "empty rows": CLEAN.replace("no\n", "no\n\n   \n,,,,\n,,\n"),
+    "stray spaces": CLEAN.replace(",", " , ").replace("\n", " \n"),
+    "spaces before quotes": QUOTED.replace(",", ", "),
+    "letter case": CLEAN.replace("site", "SITE").replace("outcome", "Outcome"),
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "trailing separator below the header": CLEAN.replace("\n", ",\n").replace("outcome,", "outcome"),
+    "begins in column B": "".join(f",{line}\n" for line in CLEAN.splitlines()),
+    "saved index": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+    "other notations": CLEAN.replace("1234.5", "1.2345E+3")
+    .replace("-12", "\u221212")
+    .replace("34,", "+34.,"),
+}
+
+
+@pytest.mark.parametrize("kind", SAME)
+def test_gives_the_clients_of_a_clean_table(tmp_path, kind):
+    clients = fl.from_table(save(tmp_path, SAME[kind]), label="outcome", client="site")
+    assert contents(clients) == EXPECTED
+    assert list(clients) == ["007", "7", "NA"]
+    assert clients.classes == ("no", "yes")
+
+
+@pytest.mark.parametrize("kind", sorted(SAME.keys() - {"saved index"}))
+def test_finds_the_header_with_no_names_to_go_by(tmp_path, kind):
+    assert contents(fl.from_table(save(tmp_path, SAME[kind]), label=-1, client=0)) == EXPECTED
+
+
+@pytest.mark.parametrize("text", [CLEAN, GERMAN, CLEAN.replace(",", "\t")])
+def test_no_header(tmp_path, text):
+    path = save(tmp_path, text.partition("\n")[2])
+    assert contents(fl.from_table(path, label=-1, client=0)) == EXPECTED
+    assert contents(fl.from_table(path, label="outcome", client="site", header=ROWS[0])) == EXPECTED
+
+
+REFUSED = {
+    "stray word": (CLEAN.replace("51", "unknown"), 'row 3, column "age": "unknown" is not a plain number'),
+    "stray word after empty rows": (CLEAN.replace("7,51", "\n \n7,old"), 'row 5, column "age": "old"'),
+    "currency": (CLEAN.replace(".5,", ".5 €,").replace("5,b", "5 €,b"), 'row 2, column "income"'),
+    "spreadsheet error": (CLEAN.replace("20.25", "#DIV/0!"), "#DIV/0!"),
+    "infinity": (CLEAN.replace("20.25", "1e999"), 'row 3, column "income" is infinite'),
+    "both marks": (GERMAN.replace("20,25", "20.25"), '"20.25" is not a plain number'),
+    "units": (CLEAN.replace("outcome\n", "outcome\n,years,EUR,,\n"), 'row 2, column "age": "years"'),
+    "header again": (CLEAN + CLEAN, 'row 6, column "age"'),
+    "totals": (CLEAN + "Total,174,4243,,\n", 'row 6 begins with "Total"'),
+    "missing label": (CLEAN.replace("blue,no", "blue,"), 'row 3, column "outcome": the label is missing'),
+    "label NA": (CLEAN.replace("blue,no", "blue,N/A"), "row 3.*the label is missing"),
+    "missing client": (CLEAN.replace("NA,", ","), 'row 4, column "site": the client is missing'),
+    "two spellings": (CLEAN.replace("grün,yes", "grün,Yes"), 'row 4.*"Yes" is spelled "yes"'),
+    "cut": (CLEAN[:-9], "row 5 has 3 fields, not 5"),
+    "cut inside quotes": (QUOTED[:-3], "line 5: the quote"),
+    "open quote": (CLEAN.replace("blue,no", 'blue,"no'), "line 3: the quote"),
+    "unquoted comma": (CLEAN.replace("20.25", "20,25"), "row 3 has 6 fields, not 5"),
+    "unquoted commas throughout": (CLEAN.replace(".", ","), "5 column names but rows of 6"),
+    "two columns of one name": (CLEAN.replace("income", "age"), '2 columns named "age"'),
+    "no such column": (CLEAN.replace("outcome", "result"), 'no column "outcome".*"result"'),
+    "empty": ("", "is empty"),
+    "header alone": (CLEAN.partition("\n")[0], "no rows"),
+    "another script": (CLEAN.replace("grün", "зелёный").encode("cp1251"), "charset="),
+    "cut gzip": (gzip.compress(CLEAN.encode())[:-12], "cannot be read"),
+    "cut workbook": (b"PK\x03\x04 and no more", "cannot be read"),
+    "cut Parquet": (b"PAR1\x15\x04\x15", "cannot be read"),
+    "old Excel": (b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as .xlsx"),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_names_the_cause(tmp_path, kind):
+    content, message = REFUSED[kind]
+    with pytest.raises(fl.FedloomError, match=f"table.csv.*{message}"):
+        fl.from_table(save(tmp_path, content), label="outcome", client="site")
+
+
+def test_charset(tmp_path):
+    path = save(tmp_path, CLEAN.replace("yes", "истина").replace("ü", "u").encode("cp1251"))
+    assert fl.from_table(path, label="outcome", client="site", charset="cp1251").classes == ("no", "истина")
+
+
+@pytest.mark.parametrize(
+    ("text", "point", "comma"),
+    [
+        ("a;y\n1.234;0\n5;1\n", 1.234, 1234),
+        ("a;y\n1,234;0\n5;1\n", 1234, 1.234),
+        ('a,y\n"1,234",0\n5,1\n', 1234, 1.234),
+    ],
+)
+def test_a_mark_that_may_be_either_is_asked_about(tmp_path, text, point, comma):
+    path = save(tmp_path, text)
+    with pytest.raises(fl.FedloomError, match=r'row 2, column "a".*decimal='):
+        fl.from_table(path, label="y")
+    assert fl.from_table(path, label="y", decimal=".")["all"]["x"][0, 0] == point
+    assert fl.from_table(path, label="y", decimal=",")["all"]["x"][0, 0] == comma
+
+
+def test_other_columns_settle_the_mark(tmp_path):
+    path = save(tmp_path, "a;b;y\n1.234;0,5;0\n5;1;1\n")
+    assert fl.from_table(path, label="y")["all"]["x"].tolist() == [[1234, 0.5], [5, 1]]
+
+
+@pytest.mark.parametrize("first", ["0,1,2", "2019,2020,2021", "4,oops,6"])
+def test_a_first_row_that_may_be_either_is_asked_about(tmp_path, first):
+    path = save(tmp_path, f"{first}\n5,3,1\n8,2,0\n")
+    with pytest.raises(fl.FedloomError, match="header=True or header=False"):
+        fl.from_table(path, label=-1)
+    assert fl.from_table(path, label=-1, header=True)["all"]["x"].tolist() == [[5, 3], [8, 2]]
+
+
+def test_a_stray_word_far_down_a_large_file(tmp_path):
+    lines = ["a,b,y", *(f"{i}.5,{i % 7}.25,{i % 2}" for i in range(100_000))]
+    lines[90_000] = "3.5,12O,1"
+    with pytest.raises(fl.FedloomError, match='row 90001, column "b": "12O"'):
+        fl.from_table(save(tmp_path, "\n".join(lines)), label="y")
+
+
+def frame():
+    return pd.read_csv(io.StringIO(CLEAN), dtype={"site": str}, keep_default_na=False)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda table: table,
+        lambda table: table.astype({"colour": "category", "site": "category", "age": "Int64"}),
+        lambda table: table.astype(str),
+        lambda table: table.set_index("site"),
+        lambda table: pa.Table.from_pandas(table.set_axis([9, 3, 5, 1])),
+        pl.from_pandas,
+        lambda table: pl.from_pandas(table).cast({"colour": pl.Categorical, "outcome": pl.Categorical}),
+    ],
+)
+def test_data_frames(convert):
+    assert contents(fl.from_table(convert(frame()), label="outcome", client="site")) == EXPECTED
+
+
+@pytest.mark.parametrize("kind", ["parquet", "feather", "csv", "excel"])
+def test_what_pandas_saves_with_its_index(tmp_path, kind):
+    path = tmp_path / ("table.xlsx" if kind == "excel" else "table")
+    getattr(frame().set_axis([9, 3, 5, 1]), f"to_{kind}")(path)
+    assert contents(fl.from_table(path, label="outcome", client="site")) == EXPECTED
+
+
+def test_a_workbook_with_notes_a_title_and_padded_ids(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["About this study"])
+    page = book.create_sheet("Data")
+    for row in [["Patients"], [], ROWS[0], *([r[0], int(r[1]), float(r[2]), *r[3:]] for r in ROWS[1:])]:
+        page.append([None, *row])
+    page["B4"], page["B4"].number_format = 7, "000"
+    book.save(path := tmp_path / "book.xlsx")
+    assert contents(fl.from_table(path, label="outcome", client="site")) == EXPECTED
+
+    book.copy_worksheet(page)
+    book.save(path)
+    with pytest.raises(fl.FedloomError, match=r'"Data Copy".*sheet='):
+        fl.from_table(path, label="outcome", client="site")
+    assert contents(fl.from_table(path, label="outcome", client="site", sheet="data")) == EXPECTED
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("fuzz")
+
+
+IDS = st.text('ab0 7,;|\t"\né', min_size=1, max_size=6).filter(lambda text: text == text.strip())
+NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
+
+
+@seed(1)
+@settings(max_examples=150, deadline=None, database=None)
+@given(
+    rows=st.lists(st.tuples(IDS, NUMBERS, st.integers(0, 9)), min_size=1, max_size=8),
+    separator=st.sampled_from(",;\t|"),
+    decimal=st.sampled_from(".,"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    charset=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_reads_back_what_the_csv_module_writes(folder, rows, separator, decimal, quoting, charset):
+    text = io.StringIO()
+    cells = [(key, repr(value).replace(".", decimal), label) for key, value, label in rows]
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([("who", "a", "y"), *cells])
+    path = save(folder, text.getvalue().encode(charset))
+    expected = {
+        key: ([[a] for who, a, _ in rows if who == key], [y for who, _, y in rows if who == key])
+        for key, _, _ in rows
+    }
+    with warnings.catch_warnings(action="ignore", category=fl.FedloomWarning):
+        assert contents(fl.from_table(path, label="y", client="who", decimal=decimal)) == expected
+
+
+PIECES = [*(bytes([byte]) for byte in b',;\t"\n\r .-e01a?\0\xff'), b"sep=", b"inf", b"9" * 400, "é²".encode()]
+
+
+@seed(2)
+@settings(max_examples=400, deadline=None, database=None)
+@given(
+    base=st.sampled_from([CLEAN, GERMAN, QUOTED, "1 2 0\n3 4 1\n", ""]),
+    edits=st.lists(st.tuples(st.integers(0, 130), st.integers(0, 9), st.sampled_from(PIECES)), max_size=6),
+)
+def test_a_damaged_file_gives_finite_numbers_or_our_error(folder, base, edits):
+    data = base.encode()
+    for place, length, piece in edits:
+        data = data[:place] + piece + data[place + length :]
+    path = save(folder, data)
+    for read in (lambda: fl.from_table(path, label=-1, client=0), lambda: fl.from_files([path])):
+        try:
+            with warnings.catch_warnings(action="ignore", category=fl.FedloomWarning):
+                rows = read().pooled()
+        except fl.FedloomError as error:
+            assert "table.csv" in str(error) or "label and client" in str(error)
+        else:
+            assert np.isfinite(rows.get("x", 0)).all()
