@@ -10,8 +10,9 @@ from fedloom.augment.schedule import Once, Only
 from fedloom.augment.steps import Adder, Context, Step, Transform
 from fedloom.augment.transforms.colour import Brightness, Contrast, Hue, Noise, Saturation
 from fedloom.augment.transforms.geometry import Crop, Flip, Rotate, Shift, Zoom
+from fedloom.augment.transforms.keras_layer import KerasLayer
 from fedloom.augment.transforms.mixing import CutMix, Cutout, MixUp
-from fedloom.augment.transforms.wrappers import Albumentations, EachExample, KerasLayer, Torchvision
+from fedloom.augment.transforms.wrappers import Albumentations, EachExample, Torchvision
 from fedloom.augment.view import apply, plot
 
 __all__ = [

@@ -54,7 +54,7 @@ class Augmenter:
         layouts = {check_layout(layout), *(_setting(each, "layout") for each in scheduled)} - {None}
         columns = {_setting(each, "column") for each in scheduled} - {None}
         if len(layouts) > 1 or len(columns) > 1:
-            raise SettingError("An Augmenter takes one array of images, so it has one layout and one column.")
+            raise SettingError("An Augmenter takes one array, so its steps must agree on layout and column.")
         self.seed = whole_number("seed", seed, 0)
         self.layout: str | None = next(iter(layouts), None)
         self.num_classes = None if num_classes is None else whole_number("num_classes", num_classes)

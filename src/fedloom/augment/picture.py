@@ -66,7 +66,7 @@ def _name(value: Any, names: Sequence[str] | None) -> str:
 
 def _spread(rows: Array) -> Array:
     """A few of the rows, evenly spaced among them."""
-    return rows[np.linspace(0, len(rows) - 1, min(len(rows), _IMAGES)).round().astype(int)]
+    return rows.take(np.linspace(0, len(rows) - 1, min(len(rows), _IMAGES)).round().astype(int))
 
 
 def _draw_images(

@@ -64,6 +64,8 @@ class Pipeline:
                 f"one bool a row, but holds {marks.dtype}. Rename it with clients.map."
             )
         rows = examples | {SYNTHETIC: marks}
+        if not len(marks):
+            return rows  # A client with no rows of its own takes no part.
         for each in self._adders:
             if each.runs(client_id, round):
                 context = self._context(each, client_id, round)

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.augment.processes import ProcessLock, is_forked
+from fedloom.augment.processes import ProcessLock
 from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import column_name
+from fedloom.augment.transforms.keras_layer import KerasLayer
 from fedloom.augment.transforms.layout import (
     check_layout,
     from_channels_last,
@@ -47,40 +48,6 @@ class EachExample:
             if results[-1].keys() != results[0].keys():
                 raise DataError("it returned other columns for one example than for another.")
         return {name: _stack([each[name] for each in results], name, batch) for name in results[0]}
-
-
-@dataclass(frozen=True)
-class KerasLayer:
-    """Runs a Keras preprocessing layer, or a model made of them, with `training=True`.
-
-    The layer gets the column in the layout that it has, so set the layer's `data_format` to match.
-    """
-
-    layer: Any
-    _: KW_ONLY
-    column: str | None = None
-
-    def __call__(self, batch: Examples, context: Context) -> Examples:
-        import keras
-
-        if is_forked():
-            raise SettingError(
-                "Keras can hang in a forked process. Start the workers with spawn, as in "
-                'DataLoader(..., multiprocessing_context="spawn"), or use threads.'
-            )
-        name = column_name(batch, self.column, context)
-        given = batch[name]
-        values = given[..., None] if given.ndim == 3 and _wants_images(self.layer) else given
-        with _SEEDING:
-            if not self.layer.built:
-                self.layer(keras.KerasTensor(values.shape, "float32"))
-            states = [v for v in self.layer.variables if v.name == "seed_generator_state"]
-            seeded = [(state, context.rng.integers(2**31, size=2).astype(state.dtype)) for state in states]
-            # Inside this scope the layer reads our seeds, and what it writes is thrown away.
-            with keras.StatelessScope(seeded):
-                result = keras.ops.convert_to_numpy(self.layer(values.astype(np.float32), training=True))
-        result = result.reshape(given.shape) if result.shape == values.shape else result
-        return batch | {name: _as_integers(result, given) if given.dtype.kind in "iu" else result}
 
 
 @dataclass(frozen=True)
@@ -180,20 +147,6 @@ def _stack(rows: list[Any], name: str, batch: Examples) -> Array:
             "transform keeps the shape. Resize in fl.Model(preprocess=...), so that evaluation gets it too."
         )
     return np.stack(rows)
-
-
-def _wants_images(layer: Any) -> bool:
-    """Keras would take a batch of grey images without a channel axis for one image."""
-    return hasattr(layer, "data_format") or any(map(_wants_images, getattr(layer, "layers", ())))
-
-
-def _as_integers(result: Array, given: Array) -> Array:
-    """Keras answers in floats. Where it rescaled, they stay floats, and are refused for their type."""
-    limits = np.iinfo(given.dtype)
-    rescaled = given.max() > 100 and np.abs(result).max() < 5 and (result != np.rint(result)).any()
-    if rescaled or not np.isfinite(result).all():
-        return result
-    return np.asarray(np.clip(np.rint(result), limits.min, limits.max), given.dtype)
 
 
 @contextmanager
