@@ -78,7 +78,7 @@ def emnist(only_digits: bool = True, cache_dir: Folder = None) -> tuple[Federati
     """
     prefix = "digits_only_" if only_digits else "all_"
     letters = "" if only_digits else string.ascii_uppercase + string.ascii_lowercase
-    return _federations(_EMNIST, cache_dir, prefix, string.digits + letters)
+    return _federations(_EMNIST, cache_dir, prefix, list(string.digits + letters))
 
 
 def cifar100(cache_dir: Folder = None) -> tuple[Federation, Federation]:

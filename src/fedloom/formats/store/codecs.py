@@ -23,7 +23,7 @@ Pieces: TypeAlias = Iterator[Array]
 _LENGTH = np.dtype("<i8")
 
 
-class UnstorableError(Exception):
+class UnstorableError(ValueError):
     """The message says what a column holds that no codec can keep, and the mend."""
 
 
@@ -69,7 +69,7 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Strings:
-    """Values of `kind` "text", "bytes" or "json", in an array whose dtype has the code `held_as`."""
+    """Values of `kind` "text", "bytes" or "json", in an array of the dtype `held_as`."""
 
     kind: str
     held_as: str = "O"
@@ -159,21 +159,23 @@ Codec: TypeAlias = Fixed | Strings | Lists | Tensors
 _SHAPES = Lists(Fixed(_LENGTH))
 
 
-def codec_for(values: Array) -> Codec:
+def codec_for(values: Array, *, keep_width: bool = True) -> Codec:
     """The codec that gives these flat values back as they are."""
     code = values.dtype.kind
     if code not in "OUST":
         return _fixed(values.dtype)
-    items = values.tolist()
+    items, held_as = values.tolist(), values.dtype.str if code in "US" and keep_width else code
     if all(isinstance(item, str) for item in items) and code != "S" and all(map(is_unicode, items)):
-        return Strings("text", code)
+        return Strings("text", held_as)
     if all(isinstance(item, bytes) for item in items):
-        return Strings("bytes", code)
+        return Strings("bytes", held_as)
     if all(isinstance(item, np.ndarray) for item in items):
         if any(map(np.ma.is_masked, items)):
             raise UnstorableError("masked values. Fill them first")
-        return (Lists if all(row.ndim == 1 for row in items) else Tensors)(codec_for(_joined(values)))
-    return Strings("json", code)
+        # Each row of fixed-width strings has a width of its own, which says nothing about the data.
+        inner = codec_for(_joined(values), keep_width=False)
+        return Lists(inner) if all(row.ndim == 1 for row in items) else Tensors(inner)
+    return Strings("json", held_as)
 
 
 def described(description: dict[str, Any]) -> Codec:
@@ -181,8 +183,8 @@ def described(description: dict[str, Any]) -> Codec:
     match description:
         case {"kind": "fixed", "dtype": dtype}:
             return _fixed(_described_dtype(dtype))
-        case {"kind": "text" | "bytes" | "json" as kind, "dtype": "O" | "U" | "S" | "T" as code}:
-            return Strings(kind, code)
+        case {"kind": "text" | "bytes" | "json" as kind, "dtype": str(held_as)}:
+            return Strings(kind, held_as)
         case {"kind": "lists" | "tensors" as kind, "of": inner}:
             return (Lists if kind == "lists" else Tensors)(described(inner))
     raise ValueError(f"unknown column type {description}")

@@ -15,12 +15,11 @@ from fedloom.data.source import Ids, Source
 from fedloom.data.views import Selected
 from fedloom.errors import DataError, FedloomError, SettingError, quoted
 from fedloom.formats.store import index, manifest, references
-from fedloom.formats.store.codecs import UnstorableError
 from fedloom.formats.store.columns import Column, checksum
 
 _NO_BYTES = np.zeros(0, np.uint8)
 # What bytes that are not as we wrote them can raise, from Arrow, NumPy or a missing key.
-_MALFORMED = (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError, UnstorableError)
+_MALFORMED = (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
 
 
 def open_store(folder: Path, load: Callable[[str], object] | None = None) -> Federation:

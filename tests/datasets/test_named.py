@@ -1,0 +1,163 @@
+import gzip
+import hashlib
+import lzma
+import socket
+import struct
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+
+import fedloom as fl
+from fedloom.datasets import named
+from fedloom.errors import DataError, FedloomWarning
+from tests.formats.writers import example, write_sqlite
+
+EMNIST_SPLITS = ("digits_only_train", "digits_only_test", "all_train", "all_test")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        data = self.server.files.get(self.path[1:])
+        if data is None:
+            self.send_error(404)
+            return
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(data) + self.server.withheld))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    """Every test has a home of its own, and downloads from this server on loopback."""
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    monkeypatch.setenv("FEDLOOM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.delenv("KERAS_HOME", raising=False)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.asked, server.withheld = {}, [], 0
+        for name in ("TFF_URL", "FASHION_MNIST_URL"):
+            monkeypatch.setattr(named, name, f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def publish(server, tmp_path, monkeypatch):
+    """Serve a small database, with one row a split, in place of a published one."""
+
+    def publish(constant, records):
+        database = getattr(named, constant)
+        path = write_sqlite(tmp_path / database.name, [(split, "w", data) for split, data in records.items()])
+        packed = server.files[f"{database.name}.lzma"] = lzma.compress(
+            path.read_bytes(), lzma.FORMAT_ALONE, preset=0
+        )
+        sha256 = database.sha256 and hashlib.sha256(packed).hexdigest()
+        monkeypatch.setattr(
+            named, constant, replace(database, sha256=sha256, counts=dict.fromkeys(records, (1, 1)))
+        )
+        return path
+
+    return publish
+
+
+@pytest.fixture
+def emnist(publish):
+    return publish(
+        "_EMNIST", {s: example(pixels=[1.0] * 784, label=[n]) for n, s in enumerate(EMNIST_SPLITS)}
+    )
+
+
+def test_emnist_is_downloaded_once_into_tffs_cache(emnist, server, tmp_path):
+    train, test = fl.datasets.emnist()
+    assert train.describe().columns == {"x": "float32 (28, 28)", "y": "int32"}
+    letters = fl.datasets.emnist(only_digits=False, cache_dir=tmp_path / "elsewhere")
+    assert [clients["w"]["y"].item() for clients in (train, test, *letters)] == [0, 1, 2, 3]
+    assert (len(train.classes), letters[0].classes[10], letters[0].classes[61]) == (10, "A", "z")
+    assert server.asked == ["/emnist_all.sqlite.lzma"]
+    assert [path.name for path in (tmp_path / "home" / ".tff").iterdir()] == ["emnist_all.sqlite"]
+    train.save(tmp_path / "cohort", reference=True)
+    assert list(fl.load(tmp_path / "cohort")["w"]) == ["x", "y"]
+
+
+def test_cifar100_and_shakespeare(publish, tmp_path):
+    image = example(image=[255] * 3072, label=[99], coarse_label=[19])
+    publish("_CIFAR100", {"train": image, "test": image})
+    publish("_SHAKESPEARE", {"train": example(snippets=[b"To be"]), "test": example(snippets=[b"or not"])})
+    columns = fl.datasets.cifar100(tmp_path / "c")[0].describe().columns
+    assert columns == {"x": "uint8 (32, 32, 3)", "y": "int64", "coarse_label": "int64"}
+    assert [split["w"]["x"].item() for split in fl.datasets.shakespeare(tmp_path / "c")] == [
+        b"To be",
+        b"or not",
+    ]
+
+
+def test_offline_the_error_says_what_to_put_where(emnist, server, tmp_path, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(named, "TFF_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(DataError, match=r'put it at ".*mine.+emnist_all.sqlite.lzma"'):
+            fl.datasets.emnist(cache_dir=tmp_path / "mine")
+        (tmp_path / "mine" / "emnist_all.sqlite.lzma").write_bytes(server.files["emnist_all.sqlite.lzma"])
+        assert fl.datasets.emnist(cache_dir=tmp_path / "mine")[1]["w"]["y"].tolist() == [1]
+    assert len(list((tmp_path / "mine").iterdir())) == 1
+
+
+@pytest.mark.parametrize("trouble", ["404", "stopped after", "published SHA-256"])
+def test_a_bad_download_leaves_nothing(publish, server, tmp_path, trouble):
+    publish("_SHAKESPEARE", dict.fromkeys(["train", "test"], example(snippets=[b"a"])))
+    if trouble == "404":
+        server.files.clear()
+    elif trouble == "stopped after":
+        server.withheld = 5
+    else:
+        server.files["shakespeare.sqlite.lzma"] = b"<html>Sign in</html>"
+    with pytest.raises(DataError, match=trouble):
+        fl.datasets.shakespeare(tmp_path / "c")
+    assert not list((tmp_path / "c").iterdir())
+
+
+def test_emnist_is_checked_by_its_counts(emnist, tmp_path, monkeypatch):
+    counts = {**named._EMNIST.counts, "all_test": (1, 2)}
+    monkeypatch.setattr(named, "_EMNIST", replace(named._EMNIST, counts=counts))
+    with pytest.raises(DataError, match='"all_test" has 1 clients and 1 rows, not 1 and 2'):
+        fl.datasets.emnist(cache_dir=tmp_path / "c")
+    assert not list((tmp_path / "c").iterdir())
+    with pytest.warns(FedloomWarning, match="not the published file"):
+        fl.datasets.emnist(only_digits=False, cache_dir=emnist.parent)
+
+
+def test_fashion_mnist(server, tmp_path, monkeypatch):
+    images = np.arange(2 * 784).astype(np.uint8).reshape(2, 28, 28)
+    for split, labels in (("train", b"\x09\x00"), ("t10k", b"\x01\x02")):
+        server.files[f"{split}-images-idx3-ubyte.gz"] = gzip.compress(
+            struct.pack(">4I", 2051, 2, 28, 28) + images.tobytes()
+        )
+        server.files[f"{split}-labels-idx1-ubyte.gz"] = gzip.compress(struct.pack(">2I", 2049, 2) + labels)
+    for name, data in server.files.items():
+        monkeypatch.setitem(named._FASHION_MNIST, name, hashlib.sha256(data).hexdigest())
+    fl.datasets.fashion_mnist(tmp_path / "home" / ".keras" / "datasets" / "fashion-mnist")
+    train, test = fl.datasets.fashion_mnist()
+    assert (train["y"].tolist(), test["y"].tolist(), len(server.asked)) == ([9, 0], [1, 2], 4)
+    np.testing.assert_array_equal(train["x"], images, strict=True)
+
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(server.files["train-labels-idx1-ubyte.gz"])
+    with pytest.raises(DataError, match=r'train-images-idx3-ubyte.gz" is damaged'):
+        fl.datasets.fashion_mnist(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_real_file_through_the_server(real_data, server, monkeypatch):
+    server.files["emnist_all.sqlite.lzma"] = (real_data / "tff" / "emnist_all.sqlite.lzma").read_bytes()
+    counts = {split: (60, rows) for split, rows in zip(EMNIST_SPLITS, (5337, 612, 7889, 907), strict=True)}
+    monkeypatch.setattr(named, "_EMNIST", replace(named._EMNIST, counts=counts))
+    assert fl.datasets.emnist()[0]["f0424_27"]["y"][:4].tolist() == [0, 7, 2, 3]
