@@ -15,13 +15,13 @@ _NARROWEST = 32
 class Span(NamedTuple):
     """Consecutive steps of one width. A short batch is filled up with copies of its last row."""
 
-    index: Array
+    rows: Array
     """(steps, width) row numbers."""
     lengths: Array
 
     def unpadded(self, scores: Any) -> Array:
         """The true rows, end to end, of an array that is shaped (steps or more, width, ...)."""
-        real = np.arange(self.index.shape[1]) < self.lengths[:, None]
+        real = np.arange(self.rows.shape[1]) < self.lengths[:, None]
         rows: Array = np.asarray(scores)[: len(real)][real]
         return rows
 

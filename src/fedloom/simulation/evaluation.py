@@ -1,7 +1,8 @@
 """Run a model over held-out rows, in batches that ignore the borders between clients."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,14 +13,37 @@ from fedloom.engines.engine import Engine, Feed, Scores, join_scores, row_specs
 from fedloom.engines.feed import make_feed, naming, preprocessed
 from fedloom.engines.threads import ordered_map
 from fedloom.errors import DataError, FedloomError, quoted
+from fedloom.simulation.binding import Part
+from fedloom.simulation.state import State
 from fedloom.simulation.tally import Measures, Tally, measure
 from fedloom.trees import Tree
+
+if TYPE_CHECKING:
+    from fedloom.simulation.simulation import Simulation
 
 _BATCH_VALUES = 2**19
 _BATCH_ROWS = 256
 
-Part = tuple[str, Examples]
-"""Some rows, after the words that say in an error whose they are."""
+
+def evaluate(self: "Simulation", state: State, data: Federation | Examples) -> dict[str, Any]:
+    """The loss and metrics over all real rows of `data`, and their number as `examples`."""
+    engine, parts = self.engine_of(state), parts_of(data, self.model.input_columns)
+    if not self.binding.checked and (first := next((part for part in parts if count_rows(part[1])), None)):
+        self.binding.check(first)
+        parts = chain([first], parts)
+    return _pooled(engine, state.weights, parts, self.seed, self.workers)
+
+
+def predict(self: "Simulation", state: State, data: Federation | Examples) -> Any:
+    """The model's outputs for each row of `data`, in order. It needs no labels."""
+    engine = self.engine_of(state)
+    feeds = enumerate(_feeds(engine, parts_of(data, self.model.input_columns), False))
+    scores = list(
+        ordered_map(lambda each: _scores(engine, state.weights, self.seed, each), feeds, self.workers)
+    )
+    if not scores:
+        raise DataError("The data has no rows to predict.")
+    return self.model.arrange_outputs([np.array(head.outputs) for head in join_scores(scores)])
 
 
 def parts_of(data: Any, inputs: tuple[str, ...]) -> Iterator[Part]:
@@ -33,7 +57,7 @@ def parts_of(data: Any, inputs: tuple[str, ...]) -> Iterator[Part]:
     return iter([("The data", as_examples(data, "The data"))])
 
 
-def evaluate(engine: Engine, weights: Tree, parts: Iterator[Part], seed: int, workers: int) -> dict[str, Any]:
+def _pooled(engine: Engine, weights: Tree, parts: Iterator[Part], seed: int, workers: int) -> dict[str, Any]:
     def measured(numbered: tuple[int, Feed]) -> tuple[int, Measures]:
         rows, count = numbered[1], len(numbered[1].inputs[0])
         scores = _scores(engine, weights, seed, numbered)
@@ -47,14 +71,6 @@ def evaluate(engine: Engine, weights: Tree, parts: Iterator[Part], seed: int, wo
     if not examples:
         raise DataError("The data has no real rows to evaluate on.")
     return tally.result() | {"examples": examples}
-
-
-def predict(engine: Engine, weights: Tree, parts: Iterator[Part], seed: int, workers: int) -> Any:
-    feeds = enumerate(_feeds(engine, parts, False))
-    scores = list(ordered_map(lambda numbered: _scores(engine, weights, seed, numbered), feeds, workers))
-    if not scores:
-        raise DataError("The data has no rows to predict.")
-    return engine.model.arrange_outputs([np.array(head.outputs) for head in join_scores(scores)])
 
 
 def _scores(engine: Engine, weights: Tree, seed: int, numbered: tuple[int, Feed]) -> list[Scores]:

@@ -8,11 +8,12 @@ from fedloom.errors import ModelError
 from fedloom.simulation.tally import Tally, measure
 
 
-def check_trainable(engine: Engine) -> None:
+def trainable(engine: Engine) -> Engine:
     if not engine.parameters:
         raise ModelError(
             "The model has nothing to train. Add a layer with weights, or set trainable = True on one."
         )
+    return engine
 
 
 def check_batch(engine: Engine, rows: Feed) -> None:

@@ -9,24 +9,20 @@ from fedloom import seeds
 from fedloom.algorithms import Algorithm
 from fedloom.augment.pipeline import Pipeline
 from fedloom.augment.steps import Step
-from fedloom.data.examples import Examples, copy, count_rows, take
+from fedloom.data.examples import Examples, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.source import Ids
-from fedloom.engines.choose import engine_for
-from fedloom.engines.engine import Engine, row_specs
-from fedloom.engines.feed import cast_inputs, count_classes, make_feed, naming, preprocessed
+from fedloom.engines.engine import Engine
 from fedloom.engines.model import Model
 from fedloom.engines.threads import usable_cores
 from fedloom.errors import DataError, SettingError, quoted, whole_number
-from fedloom.simulation import evaluation, preflight
+from fedloom.simulation import evaluation, per_client, running
+from fedloom.simulation.binding import Binding
 from fedloom.simulation.local import DataPath, Work
 from fedloom.simulation.ready_made import read_batches
 from fedloom.simulation.round import run_round
-from fedloom.simulation.running import Run, run_rounds
 from fedloom.simulation.schedule import Schedule
 from fedloom.simulation.state import State, check_weights
-
-_CHECKED_ROWS = 32
 
 
 class Simulation:
@@ -73,15 +69,12 @@ class Simulation:
         self._pipeline = Pipeline(augment, self.seed, label=model.heads[0].target, inputs=model.input_columns)
         if clients is not None:
             self._pipeline.check_clients(clients)
-        self._engine: Engine | None = None
-        self._checked = False
+        self.binding = Binding(model, self.seed)
         self._lock = threading.RLock()
 
     def init(self) -> State:
         """The state before the first round. The model is checked here, on one real batch."""
-        if self.clients is not None and not self._checked:
-            self._ready(self._first_rows(self.clients))
-        engine = self._ready(None)
+        engine = self._engine()
         weights = engine.initial_weights
         server = self.algorithm.server.init({name: weights[name] for name in engine.parameters})
         return State(0, weights, server, self.algorithm.aggregator.init(), {})
@@ -103,48 +96,34 @@ class Simulation:
         which an epoch is one pass. A batch is a dict of columns or a pair `(x, y)`.
         """
         cohort = self._cohort_work(self.cohort(state.round) if clients is None else clients, state)
-        return run_round(state, cohort, self._engine_of(state), self.algorithm, self.seed, self.workers)
+        return run_round(state, cohort, self.engine_of(state), self.algorithm, self.seed, self.workers)
 
-    def evaluate(self, state: State, data: Federation | Examples) -> dict[str, Any]:
-        """The loss and metrics over all real rows of `data`, and their number as `examples`."""
-        engine, parts = self._engine_of(state), evaluation.parts_of(data, self.model.input_columns)
-        if not self._checked and (first := next((part for part in parts if count_rows(part[1])), None)):
-            self._ready(first)
-            parts = chain([first], parts)
-        return evaluation.evaluate(engine, state.weights, parts, self.seed, self.workers)
-
-    def predict(self, state: State, data: Federation | Examples) -> Any:
-        """The model's outputs for each row of `data`, in order. It needs no labels."""
-        parts = evaluation.parts_of(data, self.model.input_columns)
-        return evaluation.predict(self._engine_of(state), state.weights, parts, self.seed, self.workers)
-
-    def run(
-        self,
-        rounds: int,
-        *,
-        validation: Federation | Examples | None = None,
-        test: Federation | Examples | None = None,
-        evaluate_every: int = 1,
-        progress: bool | None = None,
-    ) -> Run:
-        """Train for `rounds` rounds, and evaluate every `evaluate_every` rounds and after the last.
-
-        `progress` shows a bar; by default, on a terminal and in a notebook.
-        """
-        rounds, evaluate_every = (
-            whole_number("rounds", rounds, 0),
-            whole_number("evaluate_every", evaluate_every),
-        )
-        held_out = {
-            name: data for name, data in (("validation", validation), ("test", test)) if data is not None
-        }
-        for name, data in held_out.items():
-            self._check_held_out(name, data)
-        return run_rounds(self, rounds, held_out, evaluate_every, progress)
+    run = running.run
+    evaluate = evaluation.evaluate
+    evaluate_clients = per_client.evaluate_clients
+    predict = evaluation.predict
 
     def export(self, state: State) -> Any:
         """A copy of the user's network that holds the state's weights."""
-        return self._engine_of(state).export(state.weights)
+        return self.engine_of(state).export(state.weights)
+
+    def engine_of(self, state: State) -> Engine:
+        """The model's engine, once it is sure that the state is this model's."""
+        _expect("state", state, State, "sim.init() or run.state")
+        engine = self._engine()
+        check_weights(state.weights, engine.initial_weights)
+        return engine
+
+    def _engine(self) -> Engine:
+        if self.clients is not None and not self.binding.checked:
+            # The first cohort is read in any case.
+            for client_id in chain(self.cohort(0), self.clients):
+                if count_rows(rows := self.clients.peek(client_id)):
+                    self.binding.check((f"client {quoted(client_id)}", rows))
+                    break
+            else:
+                raise DataError("Every client is empty, so there is nothing to train on.")
+        return self.binding.engine
 
     def _population(self) -> Federation:
         if self.clients is None:
@@ -159,66 +138,26 @@ class Simulation:
             raise SettingError(
                 "Rows cannot be added to ready-made batches. Pass client ids, or leave out the adders."
             )
-        path = DataPath(self._engine_of(state), self._pipeline, self.schedule, self.seed, self._lock)
+        path = DataPath(self.binding.engine, self._pipeline, self.schedule, self.seed, self._lock)
         source = clients if isinstance(clients, Mapping) else self._population()
-        given = list(clients)
+        given = sorted(clients) if isinstance(clients, set | frozenset) else list(clients)
         for key, client_id in zip(given, Ids(given), strict=True):
             where = f"client {quoted(client_id)}"
             with self._lock:
-                if ready_made:
-                    batches = read_batches(source[key], where, self.schedule.steps)
-                    self._ready((where, batches[0]) if batches else None)
-                    work = path.from_batches(batches, client_id, state.round)
-                else:
+                if isinstance(source, Federation):
                     rows = source.peek(client_id)
-                    self._ready((where, rows) if count_rows(rows) else None)
+                    self._meet(where, rows)
                     work = path.from_examples(rows, client_id, state.round)
+                else:
+                    batches = read_batches(source[key], where, self.schedule.steps)
+                    self._meet(where, batches[0] if batches else {})
+                    work = path.from_batches(batches, client_id, state.round)
             yield client_id, work
 
-    def _engine_of(self, state: State) -> Engine:
-        _expect("state", state, State, "sim.init() or run.state")
-        if self._engine is None:
-            self.init()
-        engine = self._ready(None)
-        check_weights(state.weights, engine.initial_weights)
-        return engine
-
-    def _first_rows(self, clients: Federation) -> evaluation.Part:
-        for client_id in chain(self.cohort(0), clients):
-            if count_rows(rows := clients.peek(client_id)):
-                return f"client {quoted(client_id)}", rows
-        raise DataError("Every client is empty, so there is nothing to train on.")
-
-    def _ready(self, sample: evaluation.Part | None) -> Engine:
-        """The engine: built when it is first needed, and checked against the first rows that it meets."""
-        if sample is None or self._checked:
-            self._engine = self._engine or engine_for(self.model, self.seed, None)
-            preflight.check_trainable(self._engine)
-            return self._engine
-        where, rows = sample
-        with naming(where):
-            rows = preprocessed(self.model, copy(take(rows, slice(_CHECKED_ROWS))), where)
-            inputs = row_specs(cast_inputs(self.model, rows))
-        self._engine = self._engine or engine_for(self.model, self.seed, inputs)
-        engine = self._ready(None)
-        with naming(where):
-            feed = make_feed(engine, rows, training=True)
-            preflight.check_batch(engine, feed)
-        self._pipeline.num_classes = count_classes(engine, feed)
-        self._checked = True
-        return engine
-
-    def _check_held_out(self, name: str, data: Any) -> None:
-        """Fail now, and not after the rounds that come before the first evaluation."""
-        state = self.init()
-        for where, rows in evaluation.parts_of(data, self.model.input_columns):
-            if count_rows(rows):
-                where = where if isinstance(data, Federation) else f"The {name} data"
-                with naming(where):
-                    rows = preprocessed(self.model, copy(take(rows, slice(_CHECKED_ROWS))), where)
-                    make_feed(self._engine_of(state), rows)
-                return
-        raise DataError(f"{name}= has no rows.")
+    def _meet(self, where: str, rows: Examples) -> None:
+        if not self.binding.checked and count_rows(rows):
+            self.binding.check((where, rows))
+        self._pipeline.num_classes = self.binding.num_classes
 
 
 def _cohort_size(size: int | None, clients: Federation | None) -> int | None:

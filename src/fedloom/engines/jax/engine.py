@@ -88,7 +88,7 @@ class JaxEngine(Engine):
     ) -> tuple[Carry, list[Scores]]:
         rows, parts = batches.rows, []
         for span in spans(batches, may_pad=plan.may_pad):
-            width = span.index.shape[1]
+            width = span.rows.shape[1]
             function = partial(run_steps, self._net, optimizer, plan.may_pad)
             with self._stage(rows, width, plan) as stage:
                 for steps, piece in stage.load(rows, span):

@@ -26,12 +26,12 @@ class Stage:
         """Cut a span into pieces that fit. Each piece must have been run before the next is drawn."""
         pairs = list(zip(self._rows.columns(), rows.columns(), strict=True))
         # A small client is copied once, however many epochs it trains for.
-        whole = len(rows.inputs[0]) <= min(self._capacity, span.index.size)
+        whole = len(rows.inputs[0]) <= min(self._capacity, span.rows.size)
         for room, column in pairs if whole else ():
             room[: len(column)] = column
         for start in range(0, len(span.lengths), self._steps):
-            piece = Span(span.index[start : start + self._steps], span.lengths[start : start + self._steps])
-            count, index = len(piece.lengths), piece.index
+            piece = Span(span.rows[start : start + self._steps], span.lengths[start : start + self._steps])
+            count, index = len(piece.lengths), piece.rows
             if not whole:
                 for room, column in pairs:
                     np.take(column, index.ravel(), axis=0, out=room[: index.size], mode="clip")
@@ -44,4 +44,4 @@ def _aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + _ALIGNMENT, np.uint8)
     offset = -raw.ctypes.data % _ALIGNMENT
-    return raw[offset : offset + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, raw, offset)

@@ -21,24 +21,24 @@ class Carry(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Room for a fixed number of steps, of which the first `count` are run. The rest cost nothing."""
+    """Room for a fixed number of steps, of which the first `used` are run. The rest cost nothing."""
 
     rows: Feed
-    index: Any
+    picks: Any
     """(steps, width) row numbers."""
     lengths: Any
-    count: Any
+    used: Any
 
 
 def run_steps(
     net: KerasNet, optimizer: Optimizer, padded: bool, carry: Carry, frozen: Tree, extras: Nest, steps: Steps
 ) -> tuple[Carry, list[Scores]]:
     """The carry after the steps, and each head's scores, shaped (steps, width, ...)."""
-    room, width = steps.index.shape
+    room, width = steps.picks.shape
 
     def step(carry: Carry, at: Any) -> tuple[Carry, list[Scores]]:
         batch = steps.rows.map(
-            lambda column: jnp.asarray(column).at[steps.index[at]].get(mode="promise_in_bounds")
+            lambda column: jnp.asarray(column).at[steps.picks[at]].get(mode="promise_in_bounds")
         )
         real = (jnp.arange(width) < steps.lengths[at]).astype(jnp.float32) if padded else None
 
@@ -69,7 +69,7 @@ def run_steps(
             lambda all, one: jax.lax.dynamic_update_index_in_dim(all, one, at, 0), state[1], scores
         )
 
-    shapes = traced.eval_shape(carry, steps.count)[1]
+    shapes = traced.eval_shape(carry, steps.used)[1]
     empty = jax.tree.map(lambda score: jnp.zeros((room, *score.shape), score.dtype), shapes)
-    result: tuple[Carry, list[Scores]] = jax.lax.fori_loop(jnp.int32(0), steps.count, body, (carry, empty))
+    result: tuple[Carry, list[Scores]] = jax.lax.fori_loop(jnp.int32(0), steps.used, body, (carry, empty))
     return result

@@ -4,6 +4,7 @@ Keras's own copies go through `get_config`, which many users' layers lack or fil
 """
 
 import copy
+import sys
 import types
 from typing import Any
 
@@ -25,7 +26,10 @@ _AFRESH: dict[str, Any] = {
 
 def duplicate(net: Any, memo: dict[int, Any] | None = None) -> Any:
     """`net`, not compiled. `memo` maps what is already copied, as in `copy.deepcopy`."""
-    memo = {} if memo is None else memo
+    if memo is None:
+        memo = {id(module): module for module in list(sys.modules.values())}
+    if not isinstance(net, keras.Layer):
+        return type(net).from_config(net.get_config())  # An operation in a graph, such as `x + y`.
     if id(net) not in memo:
         if type(net).call in (Functional.call, keras.Sequential.call):
             memo[id(net)] = keras.models.clone_model(net, clone_function=lambda layer: duplicate(layer, memo))

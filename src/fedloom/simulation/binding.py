@@ -1,0 +1,42 @@
+"""A model's engine: built when it is first needed, and checked against the first real rows that it meets."""
+
+from typing import TypeAlias
+
+from fedloom.data.examples import Examples, copy, take
+from fedloom.engines.choose import engine_for
+from fedloom.engines.engine import Engine, row_specs
+from fedloom.engines.feed import cast_inputs, count_classes, make_feed, naming, preprocessed
+from fedloom.engines.model import Model
+from fedloom.simulation import preflight
+
+Part: TypeAlias = tuple[str, Examples]
+"""Some rows, after the words that say in an error whose they are."""
+
+_CHECKED_ROWS = 32
+
+
+class Binding:
+    def __init__(self, model: Model, seed: int) -> None:
+        self._model, self._seed = model, seed
+        self._engine: Engine | None = None
+        self.checked = False
+        self.num_classes: int | None = None
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            self._engine = preflight.trainable(engine_for(self._model, self._seed, None))
+        return self._engine
+
+    def check(self, part: Part) -> None:
+        """Try the model, its loss and its metrics on the first of these rows, of which there must be some."""
+        where, rows = part
+        with naming(where):
+            rows = preprocessed(self._model, copy(take(rows, slice(_CHECKED_ROWS))), where)
+            if self._engine is None:
+                inputs = row_specs(cast_inputs(self._model, rows))
+                self._engine = preflight.trainable(engine_for(self._model, self._seed, inputs))
+            feed = make_feed(self._engine, rows, training=not self.checked)
+            if not self.checked:
+                preflight.check_batch(self._engine, feed)
+                self.checked, self.num_classes = True, count_classes(self._engine, feed)

@@ -1,0 +1,134 @@
+"""What keeps the JAX engine fast: few compilations, the right loop, and flat memory."""
+
+import gc
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import pytest
+
+import fedloom as fl
+from fedloom.engines.bounded import BoundedCache
+from fedloom.engines.engine import Feed
+from fedloom.engines.jax.reading import has_convolution, keeps_rows_apart
+from tests.training.small import clients, dense, one_round, rows, simulation
+
+pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras is on another back end")
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body = [keras.layers.Dense(4), keras.layers.LayerNormalization(), keras.layers.Dropout(0.1)]
+        self.head = keras.layers.Dense(3)
+
+    def call(self, x):
+        for layer in self.body:
+            x = layer(x)
+        return self.head(x)
+
+
+def test_no_client_or_cohort_size_and_no_rate_compiles_again(compilations):
+    federation = clients(*range(1, 40), 3000)
+    sim = simulation(
+        Subclassed(), federation, batch_size=8, metrics=["accuracy"], rate=lambda round: 0.1 / (1 + round)
+    )
+    state, _ = sim.step(sim.init(), clients=["c0"])
+    assert compilations
+    compilations.clear()
+    for count in (2, 7, 40):
+        state, _ = sim.step(state, clients=federation.client_ids[:count])
+    assert not compilations
+
+
+def test_batch_norm_compiles_once_for_each_batch_length(compilations):
+    sim = simulation(dense(keras.layers.BatchNormalization()), clients(4, 6, 8, 10, 14, 7), batch_size=4)
+    state, _ = sim.step(sim.init(), clients=["c0"])
+    compilations.clear()
+    sim.step(state)
+    assert len(compilations) == len({2, 3})
+
+
+APART = {
+    "softmax": lambda x: jax.nn.softmax(x @ np.ones((4, 4))),
+    "sort within a row": lambda x: jnp.cumsum(jnp.sort(x, -1), 1)[:, ::-1],
+    "positions as rows": lambda x: jnp.tanh(x.reshape(-1, 2)).reshape(-1, 4),
+    "lookup": lambda x: jnp.ones((9, 2))[x.astype(int)],
+    "pick within a row": lambda x: jnp.take_along_axis(x, x.argmax(1)[:, None], 1),
+    "recurrence": lambda x: jax.lax.scan(lambda h, v: (h + v, h), x[:, 0], x.T)[1].T,
+    "noise": lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
+}
+MIXED = {
+    "mean": lambda x: x - x.mean(0),
+    "total": lambda x: x.sum(),
+    "batch size": lambda x: x / x.shape[0],
+    "python length": lambda x: x / len(x),
+    "running sum": lambda x: jnp.cumsum(x, 0),
+    "reversed": lambda x: x + x[::-1],
+    "rolled": lambda x: x + jnp.roll(x, 1, 0),
+    "sorted": lambda x: jnp.sort(x, 0),
+    "pairs": lambda x: (x @ x.T) @ x,
+    "first row": lambda x: x - x[0],
+    "permuted": lambda x: x[x[:, 0].astype(int)],
+    "scrambling reshape": lambda x: x.reshape(4, -1).T,
+    "recurrence over rows": lambda x: jax.lax.scan(lambda h, v: (h + v, h), jnp.zeros(4), x)[1],
+    "inside a jit": lambda x: jax.jit(lambda v: v - v.max(0))(x),
+}
+
+
+@pytest.mark.parametrize("name", APART | MIXED)
+def test_padding_is_used_only_where_rows_stay_apart(name):
+    feed = Feed((np.zeros((3, 4), np.float32),), (), None)
+    assert keeps_rows_apart(lambda rows: (APART | MIXED)[name](rows.inputs[0]), feed) == (name in APART)
+
+
+def test_a_convolution_is_found_inside_nested_calls():
+    convolve = jax.jit(lambda x: jnp.convolve(x, x))
+    assert has_convolution(jax.make_jaxpr(convolve)(np.ones(4)).jaxpr)
+    assert not has_convolution(jax.make_jaxpr(jax.jit(jnp.dot))(np.ones(4), np.ones(4)).jaxpr)
+
+
+def test_the_cache_drops_what_was_used_least_lately():
+    cache, made = BoundedCache(2), []
+    for key in "abacab":
+        cache.get(key, lambda key=key: made.append(key) or key)
+    assert made == list("abcb")
+
+
+@pytest.mark.slow
+def test_memory_grows_with_neither_cohort_nor_rounds():
+    federation = fl.from_function(range(400), lambda client_id: rows(1000 if client_id == "0" else 40))
+    sim = simulation(dense(keras.layers.Dense(5000)), federation, metrics=["accuracy"], workers=2)
+    state, _ = one_round(sim)
+    update_bytes = sum(weight.nbytes for weight in state.weights.values())
+
+    def after(rounds, count):
+        current = state
+        tracemalloc.start()
+        for _ in range(rounds):
+            current, _ = sim.step(current, clients=federation.client_ids[:count])
+        gc.collect()
+        held, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return held, peak, len(jax.live_arrays())
+
+    held, _, arrays = after(2, 10)
+    assert after(1, 400)[1] < 30 * update_bytes
+    later, _, later_arrays = after(40, 10)
+    assert later < held + update_bytes
+    assert later_arrays == arrays
