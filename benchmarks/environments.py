@@ -51,8 +51,12 @@ def run_offline(command):
     if _can_isolate():
         command = [*UNSHARE, "sh", "-c", 'ip link set lo up && "$@"', "sh", *command]
     else:
-        print("Telemetry is off, but the network is not isolated: that needs Linux and root.", file=sys.stderr)
-    done = subprocess.run(command, env=os.environ | SILENCE, capture_output=True, encoding="utf-8", check=False)
+        print(
+            "Telemetry is off, but the network is not isolated: that needs Linux and root.", file=sys.stderr
+        )
+    done = subprocess.run(
+        command, env=os.environ | SILENCE, capture_output=True, encoding="utf-8", check=False
+    )
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-4000:]}")
     return done

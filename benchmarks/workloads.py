@@ -1,0 +1,106 @@
+"""The workloads, for fedloom and its peers alike. It imports only NumPy, so every environment can load it."""
+
+import json
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+LEARNING_RATE = 0.02
+TIMED_ROUNDS = 7
+SAMPLE = Path(__file__).parents[1] / "src/fedloom/datasets/fashion_mnist_sample.npz"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """FedAvg with client SGD and cross-entropy on logits. Every client trains in every round."""
+
+    sizes: tuple[int, ...]
+    row_shape: tuple[int, ...]
+    units: tuple[int, ...]
+    """The dense layers; the last gives the logits."""
+    filters: tuple[int, ...] = ()
+    """Before them, a 5x5 convolution with "same" padding and a 2x2 max-pooling for each."""
+    dropout: float = 0.0
+    epochs: int = 1
+    batch_size: int = 20
+
+    def clients(self):
+        """One `(x, y)` a client: Fashion-MNIST images in 0..1, or normal random features."""
+        rng, count = np.random.default_rng(0), sum(self.sizes)
+        if np.prod(self.row_shape) == 28 * 28:
+            with np.load(SAMPLE) as sample:
+                x, y = (np.concatenate([sample[f"train_{c}"], sample[f"test_{c}"]]) for c in "xy")
+            rows = rng.permutation(len(y))[:count]
+            x, y = x[rows].reshape(count, *self.row_shape) / 255, y[rows]
+        else:
+            x = rng.normal(size=(count, *self.row_shape))
+            y = x[:, 0] > 0
+        ends = np.cumsum(self.sizes)[:-1]
+        return list(
+            zip(np.split(x.astype(np.float32), ends), np.split(y.astype(np.int32), ends), strict=True)
+        )
+
+    def keras_net(self, keras):
+        """The network, for Keras 2 or 3."""
+        layers = [keras.Input(self.row_shape)]
+        for filters in self.filters:
+            layers += [
+                keras.layers.Conv2D(filters, 5, padding="same", activation="relu"),
+                keras.layers.MaxPooling2D(),
+            ]
+        layers += [keras.layers.Flatten()] if self.filters else []
+        for units in self.units[:-1]:
+            layers += [keras.layers.Dense(units, activation="relu")]
+            layers += [keras.layers.Dropout(self.dropout)] if self.dropout else []
+        return keras.Sequential([*layers, keras.layers.Dense(self.units[-1])])
+
+    def torch_net(self, nn):
+        """The network, for rows from `torch_clients`."""
+        layers, width = [], self.row_shape[-1]
+        for filters in self.filters:
+            layers += [nn.Conv2d(width, filters, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
+            width = filters
+        if self.filters:
+            layers += [nn.Flatten()]
+            width *= (self.row_shape[0] >> len(self.filters)) * (self.row_shape[1] >> len(self.filters))
+        for units in self.units[:-1]:
+            layers += [
+                nn.Linear(width, units),
+                nn.ReLU(),
+                *([nn.Dropout(self.dropout)] if self.dropout else []),
+            ]
+            width = units
+        return nn.Sequential(*layers, nn.Linear(width, self.units[-1]))
+
+    def torch_clients(self):
+        """As `clients`, with channels first and int64 labels."""
+        return [(np.ascontiguousarray(np.moveaxis(x, -1, 1)), y.astype(np.int64)) for x, y in self.clients()]
+
+
+WORKLOADS = {
+    "linear": Workload((100,) * 100, (784,), (10,), epochs=5),
+    "mlp": Workload((100,) * 50, (784,), (200, 200, 10)),
+    "uneven": Workload(tuple(np.geomspace(5, 500, 50).round().astype(int).tolist()), (784,), (200, 200, 10)),
+    "cnn": Workload((100,) * 10, (28, 28, 1), (512, 10), filters=(32, 64)),
+    "fraud": Workload((8192,) * 4, (29,), (256, 256, 256, 2), dropout=0.5, epochs=2, batch_size=2048),
+}
+
+
+def report(marks, loss):
+    """Print the result line from the clock before the first round and after each one."""
+    rounds = np.diff(marks).tolist()
+    assert len(rounds) == 1 + TIMED_ROUNDS, rounds
+    result = {"ms": 1000 * statistics.median(rounds[1:]), "first_ms": 1000 * rounds[0], "loss": float(loss)}
+    print("RESULT", json.dumps(result), flush=True)
+
+
+def time_rounds(one_round):
+    """Time a function that runs a round to its end, and returns the round's training loss."""
+    marks = [time.perf_counter()]
+    for _ in range(1 + TIMED_ROUNDS):
+        loss = float(one_round())
+        marks.append(time.perf_counter())
+    report(marks, loss)
