@@ -19,8 +19,8 @@ from fedloom.data.examples import Array, Examples, as_examples, count_rows
 from fedloom.data.federation import Federation
 from fedloom.errors import DataError, ModelError, SettingError, quoted, whole_number
 from fedloom.generative import storage
-from fedloom.generative.networks import generate
-from fedloom.generative.scaling import SCALINGS, Scaling
+from fedloom.generative.networks import generate, keras_image_generator
+from fedloom.generative.scaling import SCALINGS, ImageScaling, Scaling
 from fedloom.generative.training import train_on_pool
 from fedloom.progress import progress as progress_bar
 from fedloom.trees import Tree
@@ -97,8 +97,8 @@ class ConditionalGAN:
             raise SettingError(
                 f"The GAN cannot make class {wanted[~known].item(0)!r}: it knows only {list(self.labels)}."
             )
-        noise_size = len(self.weights["0/kernel"]) - len(self.labels)
-        noise = rng.standard_normal((len(wanted), noise_size), np.float32)
+        size = len(self.weights["0/kernel"]) - len(self.labels)
+        noise = rng.standard_normal((len(wanted), size), np.float32)
         rows = self.scaling.decode(self._network([noise, one_hot.astype(np.float32)], rng))
         return cast(rows, self.dtype).reshape(len(rows), *self.row_shape)
 
@@ -106,6 +106,17 @@ class ConditionalGAN:
     def _network(self) -> Network:
         weights, bounded = jax.device_put(self.weights), self.scaling.bounded
         return Network(lambda noise, one_hot: _generate(weights, noise, one_hot, bounded), "GAN")
+
+    def to_keras(self) -> Any:
+        """An image generator as a Keras model: `[normal noise, one-hot labels]` to floats in the pool's range."""
+        if not isinstance(self.scaling, ImageScaling) or self.labels != tuple(range(len(self.labels))):
+            raise SettingError(
+                "Only a GAN of images, whose classes count from 0 without a gap, has a Keras form. "
+                "Give the GAN itself to Generate, or call its sample method."
+            )
+        return keras_image_generator(
+            self.weights, len(self.labels), self.scaling.ends.tolist(), self.row_shape
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An earlier file is replaced only once the new one is whole."""
@@ -136,9 +147,7 @@ def _read_pool(pool: object, column: str, label: str) -> tuple[Array, Array]:
     examples = as_examples(pool, where)
     rows = features_of(examples, column, where)
     if count_rows(examples) < 2 or not rows.size:
-        raise DataError(
-            f"{where}: {quoted(column)} has shape {rows.shape}, too little to learn from."
-        )
+        raise DataError(f"{where}: {quoted(column)} has shape {rows.shape}, too little to learn from.")
     if not (finite := np.isfinite(rows)).all():
         row, feature = divmod(int(finite.argmin()), math.prod(rows.shape[1:]))
         raise DataError(

@@ -5,8 +5,10 @@ dense layers, held as Keras holds them. Saved generators depend on `generate`: a
 version of the file format.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,10 @@ import numpy as np
 from fedloom.trees import Tree
 
 LEAK = 0.2
+
+
+def noise_size(width: int, bounded: bool) -> int:
+    return 32 if bounded else max(32, width)
 
 
 def initial_weights(widths: Sequence[int], rng: np.random.Generator) -> Tree:
@@ -27,16 +33,42 @@ def initial_weights(widths: Sequence[int], rng: np.random.Generator) -> Tree:
 
 
 def generate(weights: Tree, noise: jax.Array, one_hot: jax.Array, bounded: bool) -> jax.Array:
-    """Flat, scaled rows. `bounded` keeps them in -1..1, as images are."""
-    # Scaled up, or the label would be lost among the many noise values.
-    label = one_hot * noise.shape[1] ** 0.5 / 2
+    """Flat, scaled rows: in -1..1 if `bounded`, as images are, and otherwise about normal, as tables are."""
+    label = one_hot * _label_gain(noise.shape[1])
     rows = _dense_stack(weights, jnp.concatenate([noise, label], axis=1))
-    return jnp.tanh(rows) if bounded else rows
+    # A table starts from noise that is already spread as its features are; without it, they collapse.
+    return jnp.tanh(rows) if bounded else rows + noise[:, : rows.shape[1]]
 
 
 def discriminate(weights: Tree, rows: jax.Array, one_hot: jax.Array) -> jax.Array:
     """The logit that each row is a real one of its class. The stack has an output for each class."""
     return jnp.sum(_dense_stack(weights, rows) * one_hot, axis=1)
+
+
+def keras_image_generator(
+    weights: Tree, num_classes: int, ends: Sequence[float], shape: Sequence[int]
+) -> Any:
+    """`generate` for images as a Keras model, from noise and one-hot labels to values between `ends`."""
+    import keras
+
+    size, (low, high) = len(weights["0/kernel"]) - num_classes, ends
+    noise, one_hot = keras.Input((size,), name="noise"), keras.Input((num_classes,), name="label")
+    values = keras.layers.Concatenate()([noise, keras.layers.Rescaling(_label_gain(size))(one_hot)])
+    for layer in range(len(weights) // 2):
+        kernel, bias = weights[f"{layer}/kernel"], weights[f"{layer}/bias"]
+        # A random initializer would draw from Python's global generator.
+        dense = keras.layers.Dense(len(bias), kernel_initializer="zeros")
+        values = dense(keras.layers.LeakyReLU(LEAK)(values) if layer else values)
+        dense.set_weights([kernel, bias])
+    values = keras.layers.Rescaling((high - low) / 2, (high + low) / 2)(
+        keras.layers.Activation("tanh")(values)
+    )
+    return keras.Model([noise, one_hot], keras.layers.Reshape(shape)(values))
+
+
+def _label_gain(noise_size: int) -> float:
+    """Without it, the label would be lost among the many noise values."""
+    return math.sqrt(noise_size) / 2
 
 
 def _dense_stack(weights: Tree, values: jax.Array) -> jax.Array:

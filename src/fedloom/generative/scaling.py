@@ -27,7 +27,7 @@ class ImageScaling:
 
     def encode(self, rows: Array, rng: np.random.Generator) -> Array:
         low, high = self.ends.tolist()
-        return (rows.astype(np.float32) - low) * (2 / (high - low or 1)) - 1.0
+        return np.asarray((rows.astype(np.float32) - low) * (2 / (high - low or 1)) - 1)
 
     def decode(self, scaled: Array) -> Array:
         low, high = self.ends.tolist()

@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedloom.data.examples import Array
-from fedloom.generative.networks import discriminate, generate, initial_weights
+from fedloom.generative.networks import discriminate, generate, initial_weights, noise_size
 from fedloom.optim import Adam
 from fedloom.trees import Nest, Tree, each
 
-_NOISE_SIZE = 32
 _BATCH_SIZE = 64
 _OPTIMIZER = Adam(1e-3, beta_1=0.5, beta_2=0.99)
-_JITTER = 0.35
-"""The discriminator sees every row through uniform noise this wide, which keeps it from winning outright."""
+# The discriminator sees rows through uniform noise that reaches this far, so that it cannot win outright.
+_IMAGE_JITTER, _TABLE_JITTER = 0.35, 1.0
 
 
 class Player(NamedTuple):
@@ -36,8 +35,10 @@ class Draw(NamedTuple):
     jitter: Any
 
 
-def initial_players(width: int, num_classes: int, rng: np.random.Generator) -> tuple[Player, Player]:
-    generator = initial_weights([_NOISE_SIZE + num_classes, 128, 256, width], rng)
+def initial_players(
+    width: int, num_classes: int, bounded: bool, rng: np.random.Generator
+) -> tuple[Player, Player]:
+    generator = initial_weights([noise_size(width, bounded) + num_classes, 128, 256, width], rng)
     discriminator = initial_weights([width, 256, 128, num_classes], rng)
     # Random weights next to the data would show as speckle long into training.
     generator["2/kernel"] *= 0.1
@@ -91,15 +92,16 @@ def train_on_pool(
     """A generator for flat, scaled rows whose classes count from 0. Every class is drawn equally often."""
     sizes, by_class = np.bincount(classes), np.argsort(classes, kind="stable")
     starts = np.cumsum(sizes) - sizes
-    players = initial_players(rows.shape[1], len(sizes), rng)
+    jitter = _IMAGE_JITTER if bounded else _TABLE_JITTER
+    players = initial_players(rows.shape[1], len(sizes), bounded, rng)
     generator, discriminator, average = jax.tree.map(jnp.array, (*players, players[0].weights))
     for _ in range(steps):
         wanted = rng.integers(len(sizes), size=_BATCH_SIZE)
         real = rows[by_class[starts[wanted] + rng.integers(sizes[wanted])]]
         draw = (
             np.asarray(wanted[:, None] == np.arange(len(sizes)), np.float32),
-            rng.standard_normal((_BATCH_SIZE, _NOISE_SIZE), np.float32),
-            (rng.random(real.shape, np.float32) - 0.5) * (2 * _JITTER),
+            rng.standard_normal((_BATCH_SIZE, noise_size(rows.shape[1], bounded)), np.float32),
+            (rng.random(real.shape, np.float32) - 0.5) * (2 * jitter),
         )
         generator, discriminator, average = _step(
             generator, discriminator, average, real, Draw(*draw), bounded

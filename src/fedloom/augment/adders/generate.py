@@ -154,7 +154,7 @@ class Generate(Adder):
                 f"The client's values run from {own.min():.3g} to {own.max():.3g}, which does not show what "
                 "output_range should be mapped onto. Give data_range=(low, high)."
             )
-        ranges.warn_if_negative(rows, own)
+        ranges.warn_if_negative(rows, own, self.data_range)
         return ranges.cast(rows, own.dtype)
 
     def _classify(self, rows: Array, rng: np.random.Generator) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from fedloom.augment.adders.inference import Network, as_rows, is_keras, required_parameters
+from fedloom.augment.adders.inference import Network, as_rows, is_keras, is_torch, required_parameters
 from fedloom.data.examples import Array
 from fedloom.errors import SettingError, name_of, user_code, whole_number
 
@@ -55,7 +55,7 @@ class NoiseNetwork:
         self._input_width: int | None = None
 
         if is_keras(network) and getattr(network, "inputs", None):
-            self._read_inputs(network.inputs, conditioning)
+            self._read_inputs(network, conditioning)
         self._conditioning = conditioning or self._conditioning
         if noise_shape is not None:
             sizes = noise_shape if isinstance(noise_shape, Sequence) else [noise_shape]
@@ -69,17 +69,22 @@ class NoiseNetwork:
                 "A function that draws its own noise must take (labels, rng)."
             )
         self.conditional = self._conditioning != "none"
-        known = num_classes or self._width
+        known = (
+            num_classes or self._width or (_embedded_ids(network) if self._conditioning == "ids" else None)
+        )
         self.classes: Sequence[int] | None = range(known) if known else None
 
-    def _read_inputs(self, inputs: list[Any], conditioning: Conditioning | None) -> None:
+    def _read_inputs(self, model: Any, conditioning: Conditioning | None) -> None:
         """Learn from a Keras model's inputs which is the noise, and what form the labels take."""
+        inputs = model.inputs
         if len(inputs) > 2 or (conditioning and (conditioning in ("ids", "one_hot")) != (len(inputs) == 2)):
             raise SettingError(
                 f'The generator has {len(inputs)} inputs. Noise alone or conditioning="joined" needs one; '
                 '"ids" or "one_hot" needs two. Otherwise, wrap it in a function (labels, rng) -> rows.'
             )
-        self._labels_first = len(inputs) == 2 and _label_signs(inputs[0]) > _label_signs(inputs[1])
+        if len(inputs) == 2:
+            names = sorted(model.input) if isinstance(model.input, dict) else [each.name for each in inputs]
+            self._labels_first = _label_signs(inputs[0], names[0]) > _label_signs(inputs[1], names[1])
         noise, *labels = reversed(inputs) if self._labels_first else inputs
         self._shape = tuple(noise.shape[1:])
         if conditioning == "joined":
@@ -107,10 +112,21 @@ class NoiseNetwork:
         return self._network(inputs[::-1] if self._labels_first else inputs, rng)
 
 
-def _label_signs(tensor: Any) -> tuple[bool, bool, bool]:
+def _embedded_ids(network: Any) -> int | None:
+    """How many class ids the network can look up, where one of its layers is their embedding."""
+    if is_keras(network):
+        parts = getattr(network, "layers", [])
+        sizes = [part.input_dim for part in parts if type(part).__name__ == "Embedding"]
+    else:
+        parts = network.modules() if is_torch(network) else []
+        sizes = [part.num_embeddings for part in parts if hasattr(part, "num_embeddings")]
+    return int(sizes[0]) if len(sizes) == 1 else None
+
+
+def _label_signs(tensor: Any, name: str) -> tuple[bool, bool, bool]:
     """What marks a Keras input as the labels, the surest sign first."""
     return (
         "int" in str(tensor.dtype) or tensor.shape[1:] in ((), (1,)),
-        bool(re.search("label|class|cond|hot|^y$", tensor.name.lower())),
-        not re.search("noise|latent|^z$", tensor.name.lower()),
+        bool(re.search("label|class|cond|hot|^y$", name.lower())),
+        not re.search("noise|latent|^z$", name.lower()),
     )

@@ -63,15 +63,13 @@ def rescale(rows: Array, output_range: Range, data_range: Range) -> Array:
     return np.asarray(data_range[0] + shares * (data_range[1] - data_range[0]))
 
 
-def warn_if_negative(rows: Array, own: Array) -> None:
+def warn_if_negative(rows: Array, own: Array, data_range: Range | None) -> None:
     """Warn where one side's images are mostly black, and the other's mostly white."""
-    scale = usual_range(own) if own[0].size >= 2 * _ENOUGH_VALUES and _is_evidence(own) else None
-    if scale is None:
+    scale = data_range or usual_range(own)
+    if scale is None or own[0].size < 2 * _ENOUGH_VALUES or not _is_evidence(own):
         return
-    ours, theirs = (
-        (np.quantile(side[:8].astype(float), [0.3, 0.7]) - scale[0]) / np.ptp(scale) for side in (own, rows)
-    )
-    if max(ours[0] - theirs[1], theirs[0] - ours[1]) > 1 - _SLACK:
+    ours, theirs = (np.quantile(side[:8].astype(float), [0.3, 0.7]) for side in (own, rows))
+    if max(ours[0] - theirs[1], theirs[0] - ours[1]) > (1 - _SLACK) * np.ptp(scale):
         warnings.warn(
             "The generator's images look like negatives of the clients'. To swap black and white, reverse "
             "output_range, as in output_range=(1, -1).",
