@@ -87,9 +87,7 @@ def flat(calls=100_000, parts=5):
             augment(image)
             times[call] = time.perf_counter() - start
         memory = psutil.Process().memory_info().rss / 2**20
-        print(
-            f"To call {part * len(times):7,}: median {np.median(times) * 1e6:.0f} us, {memory:.1f} MiB resident"
-        )
+        print(f"To call {part * len(times):7,}: median {np.median(times) * 1e6:.0f} us, {memory:.1f} MiB")
 
 
 if __name__ == "__main__":

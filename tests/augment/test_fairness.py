@@ -156,3 +156,21 @@ def test_soft_labels_are_trained_on_under_sparse_and_binary_losses(step, outputs
     log_p = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
     assert ((shares > 0) & (shares < 1)).any() and 0 <= metrics["accuracy"] <= 1
     assert metrics["loss"] == pytest.approx(-(shares * log_p).sum(axis=1).mean(), rel=1e-5)
+
+
+def test_apply_shows_the_rows_that_training_adds_and_they_stay_synthetic_when_saved(tmp_path):
+    trained = set()
+
+    def invent(rows, context):
+        return {"x": context.rng.random((3, 6, 6)), "y": context.rng.integers(context.num_classes, size=3)}
+
+    def note(batch, context):
+        trained.update(row.tobytes() for row in batch["x"])
+        return batch
+
+    sim = simulation([Add(invent), note], match_steps=False, seed=4)
+    sim.step(sim.init(), ["c"])
+    fl.augment.apply(CLIENTS, [Add(invent)], seed=4).save(tmp_path / "saved")
+    saved = fl.load(tmp_path / "saved")
+    assert {row.tobytes() for row in saved["c"]["x"]} == trained
+    assert simulation(clients=saved).run(1).history[0]["processed"] == sum(SIZES.values())

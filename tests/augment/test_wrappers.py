@@ -75,6 +75,15 @@ def test_keras_layers_that_would_be_wrong_in_silence():
 
 
 @pytest.mark.slow
+def test_keras_is_refused_where_it_could_hang(monkeypatch):
+    import keras
+
+    monkeypatch.setattr("fedloom.augment.processes._IMPORTED_BY", -1)
+    with pytest.raises(fl.FedloomError, match="spawn"):
+        run(keras.layers.RandomFlip())
+
+
+@pytest.mark.slow
 def test_torch_code_follows_the_seed_and_leaves_the_global_generators():
     torch = pytest.importorskip("torch")
 

@@ -48,7 +48,7 @@ class Augmenter:
         for each in scheduled:
             if isinstance(each.step, Adder) or each.limits or each.once:
                 raise SettingError(
-                    f"{each.name}: an Augmenter has no clients or rounds, so it takes no adder, Only or Once. "
+                    f"{each.name}: with no clients or rounds, an Augmenter takes no adder, Only or Once. "
                     "Use fl.augment.apply."
                 )
         layouts = {check_layout(layout), *(_setting(each, "layout") for each in scheduled)} - {None}

@@ -53,19 +53,6 @@ class ImageStep(BuiltIn):
         super().__post_init__()
         object.__setattr__(self, "layout", check_layout(self.layout))
 
-    def run(self, rows: Examples, lengths: Lengths, context: Context, compiled: bool) -> None:
-        def change(images: Array, compiled: bool) -> None:
-            chosen = self.choose(len(images), context.rng)
-            if chosen.any():
-                at = slice(None) if chosen.all() else chosen
-                images[at] = self.change(images[at], context.rng, compiled)
-
-        self.visit(rows, context, compiled, change)
-
-    def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
-        """Every one of these (rows, height, width, channels) changed."""
-        raise NotImplementedError
-
     def visit(
         self, rows: Examples, context: Context, compiled: bool, change: Callable[[Array, bool], None]
     ) -> None:
@@ -78,6 +65,24 @@ class ImageStep(BuiltIn):
                 raise DataError(f"in {quoted(name)}, {error}") from None
             # Images of uneven size would each need compiling.
             change(to_channels_last(part, layout), compiled and part is rows[name])
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerImage(ImageStep):
+    """A step that changes each chosen image by itself."""
+
+    def run(self, rows: Examples, lengths: Lengths, context: Context, compiled: bool) -> None:
+        def change(images: Array, compiled: bool) -> None:
+            chosen = self.choose(len(images), context.rng)
+            if chosen.any():
+                at = slice(None) if chosen.all() else chosen
+                images[at] = self.change(images[at], context.rng, compiled)
+
+        self.visit(rows, context, compiled, change)
+
+    @abstractmethod
+    def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
+        """Every one of these (rows, height, width, channels) changed."""
 
 
 def column_name(rows: Examples, column: str | None, context: Context) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.augment.steps import Context
-from fedloom.augment.transforms.base import BuiltIn, ImageStep, Lengths, column_name, numeric_parts
+from fedloom.augment.transforms.base import BuiltIn, Lengths, PerImage, column_name, numeric_parts
 from fedloom.augment.transforms.compiling import run_kernel
 from fedloom.augment.transforms.kernels import brighten, contrast, rounded, saturate, turn_hue
 from fedloom.augment.transforms.values import (
@@ -24,7 +24,7 @@ from fedloom.errors import DataError, real_number
 
 
 @dataclass(frozen=True)
-class Scaling(ImageStep):
+class Scaling(PerImage):
     """A step that draws a factor from `low` to `high` for each image. A factor of 1 changes nothing.
 
     `value_range` defaults to 0..1 for floats, 0..255 for uint8 and 0..65535 for uint16.
@@ -82,7 +82,7 @@ class Saturation(Scaling):
 
 
 @dataclass(frozen=True)
-class Hue(ImageStep):
+class Hue(PerImage):
     """Turns the H of HSV by up to `fraction` of the colour circle, either way. 0.5 reaches every hue."""
 
     fraction: float

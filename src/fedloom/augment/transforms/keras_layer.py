@@ -59,7 +59,7 @@ class KerasLayer:
 
 @contextmanager
 def _seeded(layer: Any, rng: np.random.Generator) -> Iterator[None]:
-    """The layer reads our seeds, and what it writes is thrown away. Keras keeps both for this thread alone."""
+    """The layer reads our seeds, and what it writes is thrown away. Other threads see none of this."""
     import keras
     from keras.src.backend.common import global_state
 
@@ -87,7 +87,7 @@ def _check_range(parts: list[Any], given: Array) -> None:
         expects_bytes = tuple(getattr(part, "value_range", None) or ()) == (0, 255)
         if expects_bytes and given.dtype.kind == "f" and 0 < given.max() <= 1:
             raise DataError(
-                f"{type(part).__name__} takes values to lie in 0..255, but these reach only {given.max():.3g}. "
+                f"{type(part).__name__} expects 0..255, but the values reach only {given.max():.3g}. "
                 "Give the layer their range, such as value_range=(0, 1)."
             )
 

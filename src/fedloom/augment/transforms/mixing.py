@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from fedloom.augment.steps import Context
-from fedloom.augment.transforms.base import BuiltIn, ImageStep, Lengths, column_name
+from fedloom.augment.transforms.base import BuiltIn, ImageStep, Lengths, PerImage, column_name
 from fedloom.augment.transforms.kernels import rounded
 from fedloom.augment.transforms.values import Fill, check_fill, fill_colours, working_type
 from fedloom.data.examples import Array, Examples
@@ -13,7 +13,7 @@ from fedloom.errors import DataError, quoted, real_number
 
 
 @dataclass(frozen=True)
-class Cutout(ImageStep):
+class Cutout(PerImage):
     """Covers a box, `fraction` of the height by `fraction` of the width, with `fill`.
 
     Its centre is anywhere in the image, so it may overhang (DeVries and Taylor, 2017).

@@ -79,12 +79,13 @@ class Albumentations:
             return np.atleast_3d(result["image"])
 
         with _SEEDING:
-            own = self.pipeline.random_generator, self.pipeline.py_random
+            own = [(part, part.random_generator, part.py_random) for part in _nested(self.pipeline)]
             self.pipeline.set_random_state(context.rng, random.Random(context.rng.bytes(8)))
             try:
                 batch = batch | {name: _each_image(batch, name, self.layout, change)}
             finally:
-                self.pipeline.set_random_state(*own)
+                for part, *generators in own:
+                    part.set_random_state(*generators)
         return batch if self.mask is None else batch | {self.mask: _stack(changed_masks, self.mask, batch)}
 
 
@@ -123,6 +124,11 @@ def wrap(step: Any) -> Any:
     if "albumentations" in libraries:
         return Albumentations(step)
     return Torchvision(step) if libraries & {"torchvision", "torch"} else step
+
+
+def _nested(pipeline: Any) -> list[Any]:
+    """A pipeline and all that it holds, outermost first."""
+    return [pipeline, *(part for inner in getattr(pipeline, "transforms", ()) for part in _nested(inner))]
 
 
 def _each_image(batch: Examples, name: str, layout: str | None, change: Callable[[Array], Array]) -> Array:
