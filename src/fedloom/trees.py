@@ -1,7 +1,7 @@
 """Named arrays, and the little that the mathematics of a round needs from any framework."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,21 @@ Nest: TypeAlias = dict[str, Any]
 def each(function: Callable[..., Any], first: Mapping[str, Any], *others: Mapping[str, Any]) -> Tree:
     """`function` of the arrays that share a name, for each name in `first`."""
     return {name: function(array, *(other[name] for other in others)) for name, array in first.items()}
+
+
+def leaves(nest: Mapping[str, Any]) -> Iterator[Any]:
+    for value in nest.values():
+        if isinstance(value, Mapping):
+            yield from leaves(value)
+        else:
+            yield value
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Mapping[str, Any]) -> Nest:
+    """A new nest of the same form, with `function` of each leaf, taken in the order of `leaves`."""
+    return each(
+        lambda value: map_leaves(function, value) if isinstance(value, Mapping) else function(value), nest
+    )
 
 
 def namespace(array: Any) -> Any:

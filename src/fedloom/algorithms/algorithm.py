@@ -96,6 +96,15 @@ class Algorithm:
         if self.weighting not in get_args(Weighting):
             raise SettingError(f"weighting must be one of {get_args(Weighting)}, not {self.weighting!r}.")
 
+    @property
+    def is_personal(self) -> bool:
+        """Whether a client's own weights can differ from the server's."""
+        return False
+
+    def weights_for(self, weights: Tree, memory: Nest) -> Tree:
+        """The weights that a client would use itself. `memory` is `state.memory.get(client_id, {})`."""
+        return weights
+
     def weight(self, examples: int, processed: int) -> float:
         return float({"examples": examples, "processed": processed, "uniform": 1}[self.weighting])
 

@@ -18,6 +18,11 @@ class Optimizer(ABC):
     reaches it through `extras`.
     """
 
+    @property
+    def elementwise(self) -> bool:
+        """Whether `step` treats each number alone and ignores names, so that an engine may pack the arrays."""
+        return True
+
     @abstractmethod
     def extras(self, round: int) -> Nest:
         """What `step` needs in this round: at least `learning_rate`."""

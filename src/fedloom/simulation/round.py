@@ -83,5 +83,5 @@ def run_round(
 
     aggregate = aggregator.finish(total, turn)
     weights, server = algorithm.server.apply(state.weights, state.server, aggregate.channels, state.round)
-    memory = {**state.memory, **memories} if memories else state.memory
+    memory = state.memory.updated(memories)
     return State(state.round + 1, weights, server, aggregate.state, memory), metrics | aggregate.metrics

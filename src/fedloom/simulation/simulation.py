@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -9,20 +10,22 @@ from fedloom import seeds
 from fedloom.algorithms import Algorithm
 from fedloom.augment.pipeline import Pipeline
 from fedloom.augment.steps import Step
-from fedloom.data.examples import Examples, count_rows
+from fedloom.data.examples import Examples, as_examples, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.source import Ids
-from fedloom.engines.engine import Engine
+from fedloom.engines.engine import Engine, Job
 from fedloom.engines.model import Model
 from fedloom.engines.threads import usable_cores
 from fedloom.errors import DataError, SettingError, quoted, whole_number
 from fedloom.simulation import evaluation, per_client, running
 from fedloom.simulation.binding import Binding
 from fedloom.simulation.local import DataPath, Work
+from fedloom.simulation.memory import Memory
 from fedloom.simulation.ready_made import read_batches
 from fedloom.simulation.round import run_round
 from fedloom.simulation.schedule import Schedule
 from fedloom.simulation.state import State, check_weights
+from fedloom.trees import Tree
 
 
 class Simulation:
@@ -66,6 +69,18 @@ class Simulation:
         self.seed = whole_number("seed", seed, 0)
         self.workers = usable_cores() if workers is None else whole_number("workers", workers)
         self.clients_per_round = _cohort_size(clients_per_round, clients)
+        self._settings = {
+            "algorithm": algorithm,
+            "clients_per_round": clients_per_round,
+            "batch_size": batch_size,
+            "epochs": epochs,
+            "steps": steps,
+            "match_steps": match_steps,
+            "shuffle": shuffle,
+            "augment": augment,
+            "seed": seed,
+            "workers": self.workers,
+        }
         self._pipeline = Pipeline(augment, self.seed, label=model.heads[0].target, inputs=model.input_columns)
         if clients is not None:
             self._pipeline.check_clients(clients)
@@ -77,7 +92,7 @@ class Simulation:
         engine = self._engine()
         weights = engine.initial_weights
         server = self.algorithm.server.init({name: weights[name] for name in engine.parameters})
-        return State(0, weights, server, self.algorithm.aggregator.init(), {})
+        return State(0, weights, server, self.algorithm.aggregator.init(), Memory())
 
     def cohort(self, round: int) -> Sequence[str]:
         """The clients that `step` draws in this round. They depend on the seed and the population alone."""
@@ -97,6 +112,35 @@ class Simulation:
         """
         cohort = self._cohort_work(self.cohort(state.round) if clients is None else clients, state)
         return run_round(state, cohort, self.engine_of(state), self.algorithm, self.seed, self.workers)
+
+    def settings(self) -> dict[str, Any]:
+        """Every argument but `model` and `clients`, as it was passed, with `workers` resolved."""
+        return dict(self._settings)
+
+    def fine_tune(
+        self,
+        state: State,
+        client_id: str,
+        examples: Examples,
+        epochs: int | None = None,
+        steps: int | None = None,
+    ) -> Tree:
+        """The client's own weights after it trains on `examples`, by default as long as in a round."""
+        where = f"client {quoted(client_id)}"
+        rows, schedule = as_examples(examples, where), self.schedule
+        if epochs is not None or steps is not None:
+            schedule = replace(schedule, epochs=epochs, steps=steps)
+        with self._lock:
+            self._meet(where, rows)
+            engine, optimizer = self.engine_of(state), self.algorithm.client_optimizer
+            path = DataPath(engine, self._pipeline, schedule, self.seed, self._lock)
+            work, extras = path.from_examples(rows, client_id, state.round), optimizer.extras(state.round)
+        weights = self.algorithm.weights_for(state.weights, state.memory.get(client_id, {}))
+        if not work.steps:
+            return weights
+        dropout = seeds.integer(self.seed, "dropout", state.round, client_id)
+        job = Job(client_id, weights, extras, dropout, work.batches, lambda batches, scores: None)
+        return weights | engine.train_client(job, optimizer)
 
     run = running.run
     evaluate = evaluation.evaluate

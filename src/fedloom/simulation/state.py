@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.errors import ModelError, quoted
+from fedloom.simulation.memory import Memory
 from fedloom.trees import Nest, Tree, each, read_only
 
 
@@ -20,12 +21,14 @@ class State:
     """Parameters, buffers and frozen weights by name, in the model's order, as read-only NumPy arrays."""
     server: Nest = field(repr=False)
     aggregator: Nest = field(repr=False)
-    memory: Mapping[str, Nest] = field(repr=False)
+    memory: Memory = field(repr=False)
     """What each client keeps between its rounds, for those that keep anything."""
 
     def __post_init__(self) -> None:
         # States share the weights that did not change, and engines keep copies of them on the device.
         object.__setattr__(self, "weights", each(read_only, self.weights))
+        if not isinstance(self.memory, Memory):
+            object.__setattr__(self, "memory", Memory(self.memory))
 
     def with_weights(self, weights: Mapping[str, Any] | Sequence[Any]) -> "State":
         """This state with other weights: some by name, or all in order, as Keras's `get_weights` gives them."""
