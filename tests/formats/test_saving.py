@@ -52,7 +52,7 @@ def test_files_that_cannot_be_removed_yet_are_left_for_the_next_save(tmp_path, m
     assert stems(tmp_path) == ["index", "manifest.json", "rows0"]
 
 
-@pytest.mark.parametrize("name", ["thesis.tex", "manifest.json", "rows.arrow", ".git"])
+@pytest.mark.parametrize("name", ["thesis.tex", "manifest.json", "rows0-0123456789abcdef.arrow", ".git"])
 def test_someone_elses_folder_is_left_alone(tmp_path, name):
     (tmp_path / name).write_text('{"name": "mine"}')
     with pytest.raises(DataError, match="not a fedloom store"):

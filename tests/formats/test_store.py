@@ -160,6 +160,7 @@ def test_uneven_rows_keep_their_values_and_share_one_type(tmp_path):
 def test_clients_come_back_from_many_batches(tmp_path, monkeypatch):
     monkeypatch.setattr(write, "BATCH_BYTES", 200)
     assert_same(round_trip(small(30), tmp_path), small(30))
+    assert_same(fl.load(tmp_path / "manifest.json"), small(30))
     assert pa.ipc.open_file(next(tmp_path.glob("rows*"))).num_record_batches > 20
 
 
@@ -206,7 +207,10 @@ def test_other_tools_open_the_files(tmp_path):
 
 
 def test_every_kind_of_column_is_valid_arrow():
+    import polars
+
     for path in FIXTURES.glob("*/*.arrow"):
+        assert len(polars.read_ipc(path)) >= 3
         pa.ipc.open_file(path).read_all().validate(full=True)
     table = pa.ipc.open_file(next(FIXTURES.glob("whole/rows0*"))).read_all()
     assert table["_client_id"].to_pylist()[:3] == ["007", "007", "../é/CON"]
@@ -229,12 +233,20 @@ def test_a_column_that_cannot_come_back_exactly_is_named(tmp_path, column, messa
     assert not (tmp_path / "s").exists()
 
 
-def test_nesting_past_the_limit_is_refused(tmp_path):
-    column = np.zeros(1)
-    for _ in range(80):
-        column = objects(column)
-    with pytest.raises(DataError, match='client "a" cannot be saved'):
-        as_given({"a": {"x": column}}).save(tmp_path)
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+def test_nesting_comes_back_or_is_refused_when_saved(tmp_path, shape):
+    column, refused = np.zeros(1), []
+    for depth in range(1, 70):
+        column = objects(column.reshape(shape))
+        clients = as_given({"a": {"x": column}})
+        try:
+            clients.save(tmp_path)
+        except DataError as error:
+            assert 'client "a" cannot be saved' in str(error)
+            refused.append(depth)
+        else:
+            assert_same(fl.load(tmp_path), clients)
+    assert refused[0] > 20
 
 
 def test_a_client_with_another_schema_is_named(tmp_path):

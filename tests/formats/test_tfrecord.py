@@ -80,6 +80,13 @@ def test_a_folder_is_one_client_a_file(written):
     assert [row.tolist() for row in clients.pooled()["t"]] == [[1], [1, 2]]
 
 
+def test_files_of_different_features_are_not_mixed(written):
+    written(framed(example(x=[1])), "a.tfrecord")
+    clients = fl.load(written(framed(example(x=[1], y=[2])), "b.tfrecord").parent)
+    with pytest.raises(DataError, match=r'a.tfrecord" lacks the feature "y"'):
+        clients.pooled()
+
+
 def header(length):
     return struct.pack("<Q", length) + masked_crc(struct.pack("<Q", length))
 

@@ -21,6 +21,7 @@ class Feature:
 
     dtype: str
     shape: tuple[int, ...] | None = ()
+    is_inferred: bool = False
 
     @property
     def size(self) -> int | None:

@@ -11,6 +11,7 @@ from fedloom.errors import DataError, SettingError, quoted
 from fedloom.formats import hdf5, leaf, sqlite, tfrecord
 from fedloom.formats.features import FeatureTypes, as_features
 from fedloom.formats.splits import choose_split
+from fedloom.formats.store import manifest
 from fedloom.formats.store.folder import is_store
 from fedloom.formats.store.read import open_store
 
@@ -41,6 +42,8 @@ def load(
         raise SettingError(f"load takes the path of a file or a folder, not {type(path).__name__}.")
     place = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100  (a link keeps its own name)
     try:
+        if place.name == manifest.NAME and place.is_file() and is_store(place.parent):
+            place = place.parent
         kind = format_of(place)
         if kind is None:
             raise DataError(

@@ -95,15 +95,18 @@ def infer(records: Sequence[Record], given: Mapping[str, Feature], where: str) -
         dtype = max(rows, key=lambda row: (len(row), row is not _NO_VALUES)).dtype
         length, *others = {len(row) for row in rows}
         shape = None if others or length == 0 else () if length == 1 else (length,)
-        features[name] = Feature("bytes" if dtype.hasobject else dtype.name, shape)
+        features[name] = Feature("bytes" if dtype.hasobject else dtype.name, shape, is_inferred=True)
     return dict(sorted(features.items()))
 
 
 def to_columns(records: Sequence[Record], features: Mapping[str, Feature], where: str) -> Examples:
-    if extra := {name for record in records for name in record} - set(features):
+    names = {name for record in records for name in record}
+    expected = {name for name, feature in features.items() if feature.is_inferred and records}
+    if odd := (names - set(features)) | (expected - names):
+        name = min(odd)
         raise DataError(
-            f"{where} has the feature {quoted(min(extra))}, which the first clients lack. "
-            f"If it is optional, pass features={{{quoted(min(extra))}: (its type, None)}}."
+            f"{where} {'has' if name in names else 'lacks'} the feature {quoted(name)}, unlike other "
+            f"clients. If it is optional, pass features={{{quoted(name)}: (its type, None)}}."
         )
     return {
         name: _column([record.get(name, _NO_VALUES) for record in records], name, feature, where)

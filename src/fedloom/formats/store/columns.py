@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import google_crc32c
+import numpy as np
 import pyarrow as pa
 
 from fedloom.data.examples import Array, Examples
@@ -13,6 +15,7 @@ from fedloom.errors import DataError, quoted
 from fedloom.formats.store.codecs import Codec, Pieces, UnstorableError, codec_for, described
 
 MAX_DIMENSIONS = 32
+NO_BYTES = np.zeros(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Column:
     def build(self, pieces: Pieces, rows: int) -> Any:
         """An Arrow array with a fixed-size list for each dimension of a row."""
         array = self.codec.build(pieces)
+        if 0 in self.shape:
+            return pa.nulls(rows)  # polars cannot read a fixed-size list of nothing.
         for depth in reversed(range(len(self.shape))):
             length, kind = rows * math.prod(self.shape[:depth]), pa.list_(array.type, self.shape[depth])
             array = pa.Array.from_buffers(kind, length, [None], children=[array])
@@ -39,6 +44,8 @@ class Column:
     def cut(self, buffers: list[Array], start: int, stop: int) -> Pieces:
         """The pieces of some rows, from all the buffers of an array that `build` made."""
         width = math.prod(self.shape)
+        if width == 0 or start == stop:
+            return self.codec.cut(repeat(NO_BYTES), 0, 0)
         return self.codec.cut(iter(buffers[len(self.shape) :]), start * width, stop * width)
 
     def unpack(self, pieces: Pieces, rows: int) -> Array:

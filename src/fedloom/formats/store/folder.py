@@ -45,11 +45,14 @@ class Draft:
 
 def is_store(folder: Path) -> bool:
     """Whether a save has written here, even one that was killed or has been damaged since."""
-    if (folder / LOCK).exists() or any(manifest.OWN_FILE.fullmatch(path.name) for path in folder.iterdir()):
-        return True
     with suppress(OSError), (folder / manifest.NAME).open("rb") as file:
-        return f'"format": "{manifest.FORMAT}"'.encode() in file.read(100)
-    return False
+        if f'"{manifest.FORMAT}"'.encode() in file.read(100):
+            return True
+    # Without the manifest's word for it, a stray copy of one of our files does not make a folder ours.
+    names = {path.name for path in folder.iterdir()} - _DESKTOP_LITTER
+    others = {name for name in names if not manifest.OWN_FILE.fullmatch(name)}
+    has_begun = LOCK in names or any(name.startswith("index-") for name in names - others)
+    return has_begun and others <= {LOCK, manifest.NAME}
 
 
 @contextmanager

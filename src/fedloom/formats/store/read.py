@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,8 @@ from fedloom.data.source import Ids, Source
 from fedloom.data.views import Selected
 from fedloom.errors import DataError, FedloomError, SettingError, quoted
 from fedloom.formats.store import index, manifest, references
-from fedloom.formats.store.columns import Column, checksum
+from fedloom.formats.store.columns import NO_BYTES, Column, checksum
 
-_NO_BYTES = np.zeros(0, np.uint8)
 # What bytes that are not as we wrote them can raise, from Arrow, NumPy or a missing key.
 _MALFORMED = (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
 
@@ -123,7 +121,7 @@ class _Part:
 
     def cut(self, batch: int, start: int, stop: int) -> list[Array]:
         if start == stop:
-            return [piece for column in self.columns for piece in column.codec.cut(repeat(_NO_BYTES), 0, 0)]
+            return [piece for column in self.columns for piece in column.cut([], 0, 0)]
         columns = zip(self.columns, self._buffers.get(batch) or self._map(batch), strict=True)
         return [piece for column, buffers in columns for piece in column.cut(buffers, start, stop)]
 
@@ -131,7 +129,7 @@ class _Part:
         with self._lock:
             _client_ids, *arrays = self._reader.get_batch(batch).columns
         self._buffers[batch] = [
-            [_NO_BYTES if buffer is None else np.frombuffer(buffer, np.uint8) for buffer in array.buffers()]
+            [NO_BYTES if buffer is None else np.frombuffer(buffer, np.uint8) for buffer in array.buffers()]
             for array in arrays
         ]
         return self._buffers[batch]
