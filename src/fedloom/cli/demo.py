@@ -28,10 +28,10 @@ def demo(
     results: list[demo_study.Result] = []
     for result in study.results():
         results.append(result)
-        typer.echo(f"{result.name:<24}{result.accuracy:.1%} held-out accuracy{result.against(results[0])}")
+        typer.echo(f"{result.name:<24}{result.accuracy:.2%} held-out accuracy{result.against(results[0])}")
     typer.echo(
         f"\nThese are the last round's figures for one seed, on {len(study.test['y']):,} test images, so a gap "
-        "of a point or two may be chance."
+        "of a few points may be chance."
     )
     draw(results, study.pool, study.gan).savefig(chart, dpi=130)
     typer.echo(f"Learning curves and samples: {chart}")

@@ -29,7 +29,7 @@ def draw(results: Sequence[Result], pool: Examples, gan: ConditionalGAN) -> Figu
 
 def _curves(axes: Axes, results: Sequence[Result]) -> None:
     for result, colour in zip(results, _COLOURS, strict=True):
-        label = f"{result.name}: {result.accuracy:.1%}"
+        label = f"{result.name}: {result.accuracy:.2%}"
         axes.plot(list(result.curve), list(result.curve.values()), ".-", color=colour, label=label)
     axes.set(
         title="Does augmenting clients help? (one seed, equal steps)",

@@ -30,7 +30,7 @@ class Result:
         return self.curve[max(self.curve)]
 
     def against(self, baseline: "Result") -> str:
-        gap = "" if self is baseline else f"  ({100 * (self.accuracy - baseline.accuracy):+.1f} points)"
+        gap = "" if self is baseline else f"  ({100 * (self.accuracy - baseline.accuracy):+.2f} points)"
         return f" after {self.steps:,} steps{gap}"
 
 
@@ -83,7 +83,7 @@ class Study:
 
 
 def _learning_rate(round: int) -> float:
-    """Falling to zero, so that the last round does not depend on which few clients it drew."""
+    """Falling to zero, so that the last rounds depend less on which few clients they draw."""
     return 0.15 * (1 - round / ROUNDS)
 
 
