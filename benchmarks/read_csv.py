@@ -48,9 +48,8 @@ def main() -> None:
         }
         table, rows = pyarrow.csv.read_csv(path), readers["from_table"]()["all"]
         np.testing.assert_array_equal(np.column_stack([rows["x"], rows["y"]]), np.column_stack(table.columns))
-        print(
-            f"{options.rows:,} x {table.num_columns}, {path.stat().st_size / 1e6:.0f} MB, {pa.cpu_count()} threads"
-        )
+        megabytes = path.stat().st_size / 1e6
+        print(f"{options.rows:,} x {table.num_columns}, {megabytes:.0f} MB, {pa.cpu_count()} threads")
         del table, rows
 
         seconds = {name: [] for name in readers}

@@ -131,6 +131,9 @@ REFUSED = {
     "cut gzip": (gzip.compress(CLEAN.encode())[:-12], "cannot be read"),
     "cut workbook": (b"PK\x03\x04 and no more", "cannot be read"),
     "cut Parquet": (b"PAR1\x15\x04\x15", "cannot be read"),
+    "JSON": ('{"site": 7}\n', "is JSON"),
+    "one word in most rows": ("site,a,outcome\n" + "7,lost,0\n" * 5 + "7,1.5,1\n7,2,1\n", 'row 2.*"lost"'),
+    "units in cells": ("site,a,outcome\n7,1 year,0\n7,20 years,1\n", 'row 2.*"1 year"'),
     "old Excel": (b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as .xlsx"),
 }
 
@@ -174,6 +177,19 @@ def test_a_first_row_that_may_be_either_is_asked_about(tmp_path, first):
     with pytest.raises(fl.FedloomError, match="header=True or header=False"):
         fl.from_table(path, label=-1)
     assert fl.from_table(path, label=-1, header=True)["all"]["x"].tolist() == [[5, 3], [8, 2]]
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_the_numbers_that_pandas_names_columns_with_are_not_taken_for_data(tmp_path, index):
+    path = save(tmp_path, pd.DataFrame([[1.5, 0], [3, 1]]).to_csv(index=index))
+    with pytest.raises(fl.FedloomError, match="header=True"):
+        fl.from_table(path, label=-1)
+    assert contents(fl.from_table(path, label=-1, header=True)) == {"all": ([[1.5], [3]], [0, 1])}
+
+
+def test_an_empty_line_in_a_single_column_is_a_row(tmp_path):
+    new = fl.from_table(save(tmp_path, "a\n1\n\n3\n\n"), label=None, fill=0)
+    assert new["all"]["x"].tolist() == [[1], [0], [3]]
 
 
 def test_a_stray_word_far_down_a_large_file(tmp_path):

@@ -12,7 +12,9 @@ from fedloom.data.table.sheet import Cells, Sheet
 from fedloom.errors import DataError, quoted
 
 # Digits with no letter but a unit's, such as $5, (12), 3%, 12 kg or a date.
-_NEARLY_A_NUMBER = r"^[^\pL\pN<>]*\pN[\pN.,' ]*(?:[^\pL\pN+]*| ?[kcm]?[gml]|(?:[-/.]\pN+){2}(?:[ t].*)?)$"
+_NEARLY_A_NUMBER = (
+    r"^[^\pL\pN<>]*\pN[\pN.,' ]*(?:[^\pL\pN+]*|[kcm]?[gml]| \pL[\pL/]*|(?:[-/.]\pN+){2}(?:[ t].*)?)$"
+)
 
 
 def is_text(cells: Cells) -> bool:
@@ -56,7 +58,7 @@ def _unusable(sheet: Sheet, column: int) -> DataError:
 def as_numbers(sheet: Sheet, column: int, *, insist: bool = False) -> Array | None:
     """The column as float64, with NaN where a value is missing, or None if it is a column of words.
 
-    A column of mostly numbers, or any column if `insist`, must hold nothing else.
+    A column whose cells or distinct values are mostly numbers, or any if `insist`, must hold nothing else.
     """
     cells = sheet.columns[column]
     kind = cells.type
@@ -80,7 +82,9 @@ def as_numbers(sheet: Sheet, column: int, *, insist: bool = False) -> Array | No
         return _parse(text, marks[0])
 
     numeric = fits["."] | fits[","] | _matches(text, _NEARLY_A_NUMBER)
-    if not insist and 2 * numeric.sum() < present.sum():
+    distinct = pc.count_distinct(text.filter(numeric)).as_py()
+    has_most_values = distinct > 1 and 2 * distinct > pc.count_distinct(text).as_py()
+    if not (insist or has_most_values or 2 * numeric.sum() >= present.sum()):
         return None
     mark = sheet.decimal or max(".,", key=lambda mark: int(fits[mark].sum()))
     row = int(np.argmax(present & ~fits[mark]))

@@ -161,9 +161,7 @@ def encode(
         lines.append(values)
     if filled and not quiet:
         shown = ", ".join(filled[:12]) + (", ..." if len(filled) > 12 else "")
-        warn(
-            f"Missing values in {shown} were filled with the training mean. Pass fill= to choose another value."
-        )
+        warn(f"Missing values in {shown} were filled with the training mean. Pass fill= for another value.")
     x = np.empty((rows, len(lines)))
     # A block at a time, so that the rows being written stay in the processor's cache.
     block = max(512, 2**16 // max(len(lines), 1))

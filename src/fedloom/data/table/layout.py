@@ -76,11 +76,11 @@ def _is_header(top: Sequence[str], below: Rows, where: str) -> bool:
     if not numbers:
         recurs = any(cell and cell in column for cell, column in zip(top, columns, strict=True))
         return names_numbers or not recurs
-    # 0, 1, 2 or 2019, 2020, 2021 may be names.
+    # 2019, 2020, 2021 may be names, and so may the 0, 1, ... that pandas gives to nameless columns.
     counts_up = len(numbers) >= 3 and all(
         a.isdecimal() and b.isdecimal() and int(b) == int(a) + 1 for a, b in itertools.pairwise(numbers)
     )
-    if names_numbers or counts_up:
+    if names_numbers or counts_up or [cell for cell in top if cell] == ["0", "1"]:
         raise DataError(
             f"{where}: the first row, {listed(top, 6)}, may be a header or data. "
             "Pass header=True or header=False to from_table."
@@ -116,6 +116,9 @@ def make_sheet(table: pa.Table, layout: Layout, first_row: int, where: str) -> S
         has_value = np.zeros(len(table), bool)
         for cells in sheet.columns:
             has_value |= cells.is_valid().to_numpy()
+        if width == 1:
+            # An empty line between values is a missing one: dropping it would shift the rows after it.
+            has_value = np.maximum.accumulate(has_value[::-1])[::-1]
         sheet = sheet.keep(has_value)
     _refuse_totals(sheet)
     return sheet

@@ -2,7 +2,7 @@
 
 import gzip
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,10 @@ SUFFIXES = {
 MAX_INFLATED = 4 << 30
 _NOT_TABLES = {
     b"\xd0\xcf\x11\xe0": "an old or a locked Excel file. Save it as .xlsx, with no password, or as CSV",
+    b"BZh91AY": "packed with bzip2. Unpack it first",
+    b"\xfd7zXZ": "packed with xz. Unpack it first",
+    b'{"': "JSON. Read it into a DataFrame first",
+    b'[{"': "JSON. Read it into a DataFrame first",
     b"\x93NUMPY": "a NumPy file. Read it with from_files",
     b"\x89HDF": "an HDF5 file. Read it with fedloom.load or from_files",
     b"SQLite format": "an SQLite file. Read it with fedloom.load, or query it into a DataFrame",
@@ -55,8 +59,10 @@ def read_sheets(source: Any, reading: Reading) -> dict[str, Sheet]:
     is_path = isinstance(source, str | os.PathLike)
     if is_path and os.path.isfile(os.path.expanduser(source)):  # noqa: PTH111, PTH113
         return {"all": read(source, "")}
-    if is_frame(source) or not (is_path or isinstance(source, Iterable)):
+    if is_frame(source) or not (is_path or isinstance(source, Iterable)) or hasattr(source, "read"):
         return {"all": read(source, "the table")}
+    if isinstance(source, Sequence) and any(map(is_frame, source)):
+        source = dict(enumerate(source))
     tables = source if isinstance(source, Mapping) and source else list_files(source, SUFFIXES)
     return {as_id(key): read(table, f"table {quoted(key)}") for key, table in tables.items()}
 

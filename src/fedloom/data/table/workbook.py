@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,11 @@ from fedloom.errors import DataError, quoted
 def read_workbook(path: Path, reading: Reading, where: str) -> Sheet:
     import openpyxl
 
+    with zipfile.ZipFile(path) as archive:
+        if "[Content_Types].xml" not in archive.namelist():
+            raise DataError(
+                f"{where} is a zip archive, but no Excel workbook. Unpack it, or save it as .xlsx."
+            )
     # Given a path, openpyxl would judge the file by its suffix, and keep it open.
     with path.open("rb") as file:
         page = _choose(openpyxl.load_workbook(file, read_only=True, data_only=True), reading, where)
