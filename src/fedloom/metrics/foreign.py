@@ -1,5 +1,7 @@
 """Keras metric objects and plain functions as metrics."""
 
+import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from fedloom.data.examples import Array
-from fedloom.errors import ModelError, SettingError, name_of, quoted
-from fedloom.metrics.metric import Metric, Seen
-from fedloom.metrics.named import NAMED, ratio
+from fedloom.errors import FedloomWarning, ModelError, SettingError, name_of
+from fedloom.metrics.metric import Metric, Seen, ratio
+from fedloom.metrics.named import metric_named, unknown_name
 
 _SLAB_VALUES = 2**20
 _SLAB_ROWS = 2**14
+_SMALL_SLAB_ROWS = 2**8
 
 
 def as_metric(metric: Any) -> Metric:
@@ -20,7 +23,7 @@ def as_metric(metric: Any) -> Metric:
     if isinstance(metric, Metric):
         return metric
     if isinstance(metric, str):
-        return NAMED[metric](metric) if metric in NAMED else _keras_metric_named(metric)
+        return metric_named(metric) or _keras_metric_named(metric)
     if isinstance(metric, type):
         raise SettingError(f"metrics: {metric.__name__} is a class. Pass {metric.__name__}().")
     if hasattr(metric, "update_state"):
@@ -36,6 +39,10 @@ class MeanOf(Metric):
     def __init__(self, function: Callable[[Array, Array], Any], name: str) -> None:
         self.function, self.name = function, name
 
+    @property
+    def higher_is_better(self) -> bool | None:
+        return getattr(self.function, "higher_is_better", None)
+
     def measure(self, seen: Seen) -> Seen:
         return seen
 
@@ -47,29 +54,60 @@ class MeanOf(Metric):
         return total
 
     def result(self, total: Array) -> float:
-        return ratio(total)
+        return float(ratio(*total))
 
 
-class Threaded(Metric):
-    """A Keras metric whose state may not be a sum. One state sees every batch in turn, as in `fit`."""
+class _FromKeras(Metric):
+    """The Keras object only does the arithmetic. A total holds its variables, so totals never mix."""
 
     def __init__(self, metric: Any) -> None:
         self.metric, self.name = metric, metric.name
 
+    @property
+    def higher_is_better(self) -> bool | None:
+        stated = {"up": True, "down": False}.get(getattr(self.metric, "_direction", ""))
+        return getattr(self.metric, "higher_is_better", stated)
+
+    def _update(self, *columns: Array) -> None:
+        from keras import ops
+
+        self.metric.update_state(*map(ops.convert_to_tensor, columns))
+
+    def _read(self) -> list[Array]:
+        return [np.array(variable.numpy()) for variable in self.metric.variables]
+
+    def _assign(self, values: list[Array]) -> None:
+        for variable, value in zip(self.metric.variables, values, strict=True):
+            variable.assign(value.astype(variable.dtype))
+
+    def _result_from(self, values: list[Array] | None) -> Any:
+        import keras
+
+        if values is None:
+            return float("nan")
+        self._assign(values)
+        return keras.tree.map_structure(_as_keras_logs_it, self.metric.result())
+
+
+class Threaded(_FromKeras):
+    """A Keras metric whose state may not be a sum. One state sees every batch in turn, as in `fit`."""
+
     def measure(self, seen: Seen) -> Seen:
         return seen
 
-    def merge(self, total: bool | None, state: Seen) -> bool:
-        from keras import ops
-
+    def merge(self, total: list[Array] | None, state: Seen) -> list[Array] | None:
+        if not (batches := state.batches()):
+            return total
         if total is None:
             self.metric.reset_state()
-        for labels, outputs in state.batches():
-            self.metric.update_state(ops.convert_to_tensor(labels), ops.convert_to_tensor(outputs))
-        return True
+        else:
+            self._assign(total)
+        for labels, outputs in batches:
+            self._update(labels, outputs)
+        return self._read()
 
-    def result(self, total: bool) -> Any:
-        return _to_numpy(self.metric.result())
+    def result(self, total: list[Array] | None) -> Any:
+        return self._result_from(total)
 
 
 @dataclass
@@ -79,16 +117,22 @@ class _Sums:
     state: list[Array] | None = None
 
 
-class Summed(Metric):
-    """One of Keras's own metrics. Rows reach it in slabs of one size, whose states add up in 64 bits."""
+class Summed(_FromKeras):
+    """One of Keras's own metrics. Rows reach it in slabs of two sizes, whose states add up in 64 bits."""
 
     def __init__(self, metric: Any) -> None:
-        self.metric, self.name = metric, metric.name
+        super().__init__(metric)
         family = type(metric).__module__.rpartition(".")[2]
         self._is_f_score = family == "f_score_metrics"
         self._decides = family in ("accuracy_metrics", "confusion_metrics", "f_score_metrics", "iou_metrics")
         kind = type(metric).__name__
         self._wants_one_hot = self._is_f_score or ("Categorical" in kind and "Sparse" not in kind)
+        config = metric.get_config()
+        self._takes_probabilities = (
+            config.get("threshold") == 0.5
+            or (kind == "AUC" and not metric._from_logits)
+            or (getattr(metric, "thresholds", None) == [0.5])
+        )
 
     def measure(self, seen: Seen) -> tuple[Array, Array]:
         labels, outputs = seen.flat()
@@ -96,6 +140,12 @@ class Summed(Metric):
             raise ModelError(
                 "with one output and no threshold it calls every row positive. Pass threshold=0.5"
             )
+        if seen.logits and self._takes_probabilities:
+            message = (
+                f"{type(self.metric).__name__} takes probabilities, but the model gives logits. "
+                'The metrics by name, such as "precision" and "roc_auc", take either.'
+            )
+            warnings.warn(message, FedloomWarning, stacklevel=1)
         if seen.kind == "classes" and self._wants_one_hot:
             labels = labels[:, None] == np.arange(outputs.shape[-1])
         elif seen.kind == "binary" and self._decides:
@@ -112,25 +162,21 @@ class Summed(Metric):
 
     def result(self, total: _Sums) -> Any:
         self._drain(total, keep_rest=False)
-        if total.state is None:
-            return float("nan")
-        for variable, value in zip(self.metric.variables, total.state, strict=True):
-            variable.assign(value.astype(variable.dtype))
-        return _to_numpy(self.metric.result())
+        return self._result_from(total.state)
 
     def _drain(self, total: _Sums, *, keep_rest: bool) -> None:
-        from keras import ops
-
         labels, outputs = (np.concatenate(column) for column in zip(*total.waiting, strict=True))
         slab = _slab_rows(outputs)
+        if total.rows <= _SMALL_SLAB_ROWS:
+            slab = min(slab, _SMALL_SLAB_ROWS)
         stop = total.rows - total.rows % slab if keep_rest else total.rows
         for start in range(0, stop, slab):
             rows = np.arange(start, start + slab)
             # Padding is copies of a real row, at weight 0.
             real, rows = (rows < stop).astype(np.float32), np.minimum(rows, stop - 1)
             self.metric.reset_state()
-            self.metric.update_state(*map(ops.convert_to_tensor, (labels[rows], outputs[rows], real)))
-            state = [np.asarray(variable.numpy(), np.float64) for variable in self.metric.variables]
+            self._update(labels[rows], outputs[rows], real)
+            state = [value.astype(np.float64) for value in self._read()]
             total.state = state if total.state is None else list(map(np.add, total.state, state))
         total.waiting, total.rows = [(labels[stop:], outputs[stop:])], total.rows - stop
 
@@ -150,21 +196,20 @@ def _state_is_a_sum(metric: Any) -> bool:
 
 
 def _keras_metric_named(name: str) -> Metric:
-    import keras
-
+    # Whoever means one of Keras's names has imported it, and others should not wait for it.
+    if (keras := sys.modules.get("keras")) is None:
+        raise unknown_name(name)
     try:
         found = keras.metrics.get(name)
-    except ValueError:
-        raise SettingError(
-            f"metrics: there is no metric {quoted(name)}. Use one of {', '.join(NAMED)}, "
-            "a name that Keras knows, a Keras metric or a function."
-        ) from None
+    except (ValueError, TypeError):
+        raise unknown_name(name) from None
     metric = as_metric(found)
     metric.name = name
     return metric
 
 
-def _to_numpy(result: Any) -> Any:
-    import keras
+def _as_keras_logs_it(value: Any) -> Any:
+    from keras import ops
 
-    return keras.tree.map_structure(keras.ops.convert_to_numpy, result)
+    array = np.asarray(ops.convert_to_numpy(value))
+    return array.item() if array.size == 1 else array

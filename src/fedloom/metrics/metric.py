@@ -1,6 +1,7 @@
 """The interface of a metric. Metrics see NumPy arrays, so each one serves every engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -22,7 +23,8 @@ class Seen:
     """Which positions of each row count, where the model or the loss masks some."""
     lengths: Array
     kind: Kind
-    logits: bool
+    logits: bool | None
+    """Whether the outputs are logits, as log-probabilities also are. None where the loss does not say."""
 
     def flat(self) -> tuple[Array, Array]:
         """Labels and outputs with one row for each position that counts."""
@@ -32,20 +34,33 @@ class Seen:
             return labels, outputs
         return labels[self.mask.ravel()], outputs[self.mask.ravel()]
 
+    def split(self) -> Iterator["Seen"]:
+        """Each batch by itself."""
+        for stop, length in zip(np.cumsum(self.lengths).tolist(), self.lengths.tolist(), strict=True):
+            rows = slice(stop - length, stop)
+            mask = None if self.mask is None else self.mask[rows]
+            yield Seen(
+                self.labels[rows], self.outputs[rows], mask, np.array([length]), self.kind, self.logits
+            )
+
     def batches(self) -> list[tuple[Array, Array]]:
         """Labels and outputs batch by batch. Under a mask, a batch is its positions that count."""
-        ends = np.cumsum(self.lengths)[:-1]
-        pairs = zip(np.split(self.labels, ends), np.split(self.outputs, ends), strict=True)
-        if self.mask is None:
-            return list(pairs)
-        masks = np.split(self.mask, ends)
-        return [(y[mask], out[mask]) for (y, out), mask in zip(pairs, masks, strict=True) if mask.any()]
+        return [
+            (part.labels, part.outputs) if part.mask is None else part.flat()
+            for part in self.split()
+            if part.mask is None or part.mask.any()
+        ]
 
 
 class Metric(ABC):
-    """`measure` runs on any thread; `merge` and `result` run on one, in the cohort's order."""
+    """`measure` runs on any thread; the other methods run on one, in the cohort's order."""
 
     name: str
+
+    @property
+    def higher_is_better(self) -> bool | None:
+        """Which end of a table of clients is the worst. None is "not known"."""
+        return None
 
     @abstractmethod
     def measure(self, seen: Seen) -> Any:
@@ -58,3 +73,18 @@ class Metric(ABC):
     @abstractmethod
     def result(self, total: Any) -> Any:
         """A number, an array, or a dict of them by name."""
+
+    def result_of_each(self, seen: Seen) -> list[Any]:
+        """The result for each batch by itself. In a table of clients, each batch is a whole client."""
+        return [self.result(self.merge(None, self.measure(part))) for part in seen.split()]
+
+
+def ratio(part: Any, whole: Any) -> Array:
+    """`part / whole`, and NaN where the whole is 0."""
+    return np.asarray(part / np.where(whole == 0, np.nan, whole))
+
+
+def mean_of_defined(values: Array, weights: Any = 1.0) -> Array:
+    """The mean along the last axis, of the values that are not NaN."""
+    weights = np.where(np.isnan(values), 0.0, weights)
+    return ratio(np.nansum(values * weights, axis=-1), weights.sum(-1))

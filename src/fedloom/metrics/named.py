@@ -1,43 +1,67 @@
 """The metrics that are asked for by name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from difflib import get_close_matches
 
-import numpy as np
+from fedloom.errors import SettingError, quoted
+from fedloom.metrics.areas import Area
+from fedloom.metrics.counted import Accuracy, Average, ClassScore, ConfusionMatrix, MeanError, TopK
+from fedloom.metrics.metric import Metric
 
-from fedloom.data.examples import Array
-from fedloom.errors import ModelError
-from fedloom.metrics.metric import Metric, Seen
+_ENDINGS: dict[str, Average] = {"": "binary", "_macro": "macro", "_per_class": "per_class"}
+_MORE_ENDINGS: dict[str, Average] = {"_micro": "micro", "_weighted": "weighted"}
+_METRICS: list[Metric] = [
+    Accuracy("accuracy"),
+    Accuracy("acc"),
+    *(
+        ClassScore(score + ending, score, average)
+        for score in ("precision", "recall", "f1")
+        for ending, average in (_ENDINGS | _MORE_ENDINGS).items()
+    ),
+    *(
+        Area(curve + ending, curve, average)
+        for curve in ("roc_auc", "pr_auc")
+        for ending, average in _ENDINGS.items()
+    ),
+    ConfusionMatrix("confusion_matrix"),
+    MeanError("mae", 1),
+    MeanError("mse", 2),
+    MeanError("rmse", 2, root=True),
+]
+_NAMED = {metric.name: metric for metric in _METRICS}
+# What other libraries call them.
+_ELSEWHERE = {
+    "auc": "roc_auc",
+    "auroc": "roc_auc",
+    "auprc": "pr_auc",
+    "average_precision": "pr_auc",
+    "balanced_accuracy": "recall_macro",
+    "f1_score": "f1",
+    "mean_absolute_error": "mae",
+    "mean_squared_error": "mse",
+    "root_mean_squared_error": "rmse",
+    "sparse_categorical_accuracy": "accuracy",
+    "top_5": "top_5_accuracy",
+    "top_k_accuracy": "top_5_accuracy",
+}
 
 
-def ratio(total: Array) -> float:
-    return float(total[0] / total[1]) if total[1] else float("nan")
+def metric_named(name: str) -> Metric | None:
+    if top := re.fullmatch(r"top_([1-9][0-9]*)_accuracy", name):
+        return TopK(name, int(top[1]))
+    return _NAMED.get(name)
 
 
-def decisions(seen: Seen) -> tuple[Array, Array]:
-    """The true and the predicted class of each position, or yes and no for each binary output."""
-    labels, outputs = seen.flat()
-    if seen.kind == "classes":
-        return labels, outputs.argmax(-1)
-    if seen.kind == "one_hot":
-        return labels.argmax(-1), outputs.argmax(-1)
-    if seen.kind == "values" and not np.isin(labels, (-1, 0, 1)).all():
-        raise ModelError("it needs classes, but under this loss the labels are quantities")
-    if seen.kind == "values" and outputs.shape[-1] > 1:
-        return labels.argmax(-1), outputs.argmax(-1)
-    return labels > 0.5, outputs > (0.0 if seen.logits else 0.5)
+def unknown_name(name: str) -> SettingError:
+    # With its words in order, "macro_f1" finds "f1_macro".
+    def words(text: str) -> str:
+        return "_".join(sorted(re.split(r"[\W_]+", text.lower())))
 
-
-@dataclass(frozen=True)
-class Accuracy(Metric):
-    name: str = "accuracy"
-
-    def measure(self, seen: Seen) -> Array:
-        true, predicted = decisions(seen)
-        return np.array([np.count_nonzero(true == predicted), true.size])
-
-    def result(self, total: Array) -> float:
-        return ratio(total)
-
-
-NAMED: dict[str, Callable[[str], Metric]] = {"accuracy": Accuracy, "acc": Accuracy}
+    meant = {words(each): each for each in _NAMED} | {words(each): ours for each, ours in _ELSEWHERE.items()}
+    nearest = get_close_matches(words(name), meant, 1)
+    return SettingError(
+        f"metrics: there is no metric {quoted(name)}. "
+        + (f"Did you mean {quoted(meant[nearest[0]])}? " if nearest else "")
+        + "The names are accuracy, top_5_accuracy (for any 5), confusion_matrix, mae, mse and rmse; and precision, "
+        "recall, f1, roc_auc and pr_auc, which may end in _macro or _per_class. Keras's names work once it is imported."
+    )

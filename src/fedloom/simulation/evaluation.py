@@ -1,122 +1,113 @@
-"""Run a model over held-out rows, in batches that ignore the borders between clients."""
+"""Pooled evaluation, and prediction."""
 
-from collections.abc import Iterator, Mapping
-from itertools import chain
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedloom import seeds
-from fedloom.data.examples import Array, Examples, as_examples, concatenate, count_rows, real_rows, take
+from fedloom.data.examples import Examples, as_examples, count_rows, real_rows
 from fedloom.data.federation import Federation
-from fedloom.engines.engine import Engine, Feed, Scores, join_scores, row_specs
-from fedloom.engines.feed import make_feed, naming, preprocessed
-from fedloom.engines.threads import ordered_map
-from fedloom.errors import DataError, FedloomError, quoted
+from fedloom.engines.engine import join_scores
+from fedloom.errors import DataError, FedloomWarning, SettingError
 from fedloom.simulation.binding import Part
+from fedloom.simulation.own_weights import OwnWeights, own_weights
+from fedloom.simulation.scoring import Piece, Task, scored, where_of
 from fedloom.simulation.state import State
-from fedloom.simulation.tally import Measures, Tally, measure
-from fedloom.trees import Tree
+from fedloom.simulation.tally import Tally
 
 if TYPE_CHECKING:
     from fedloom.simulation.simulation import Simulation
 
-_BATCH_VALUES = 2**19
-_BATCH_ROWS = 256
 
+def evaluate(
+    self: "Simulation",
+    state: State,
+    data: Federation | Examples,
+    *,
+    fine_tune: Federation | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+) -> dict[str, Any]:
+    """The loss and metrics over all real rows of `data`, and their number as `examples`.
 
-def evaluate(self: "Simulation", state: State, data: Federation | Examples) -> dict[str, Any]:
-    """The loss and metrics over all real rows of `data`, and their number as `examples`."""
-    engine, parts = self.engine_of(state), parts_of(data, self.model.input_columns)
-    if not self.binding.checked and (first := next((part for part in parts if count_rows(part[1])), None)):
-        self.binding.check(first)
-        parts = chain([first], parts)
-    return _pooled(engine, state.weights, parts, self.seed, self.workers)
+    Each client of a federation is judged with its own personal layers, if the algorithm has any.
 
-
-def predict(self: "Simulation", state: State, data: Federation | Examples) -> Any:
-    """The model's outputs for each row of `data`, in order. It needs no labels."""
-    engine = self.engine_of(state)
-    feeds = enumerate(_feeds(engine, parts_of(data, self.model.input_columns), False))
-    scores = list(
-        ordered_map(lambda each: _scores(engine, state.weights, self.seed, each), feeds, self.workers)
-    )
-    if not scores:
-        raise DataError("The data has no rows to predict.")
-    return self.model.arrange_outputs([np.array(head.outputs) for head in join_scores(scores)])
-
-
-def parts_of(data: Any, inputs: tuple[str, ...]) -> Iterator[Part]:
-    """The parts of a federation, of examples, or of a bare array for a model's only input."""
-    if isinstance(data, Federation):
-        return ((f"client {quoted(client_id)}", data.peek(client_id)) for client_id in data)
-    if isinstance(data, np.ndarray) and len(inputs) == 1:
-        data = {inputs[0]: data}
-    if isinstance(data, Mapping) and any(isinstance(value, Mapping) for value in data.values()):
-        raise DataError("The data is a dict of clients. Make it a federation with fl.from_clients(data).")
-    return iter([("The data", as_examples(data, "The data"))])
-
-
-def _pooled(engine: Engine, weights: Tree, parts: Iterator[Part], seed: int, workers: int) -> dict[str, Any]:
-    def measured(numbered: tuple[int, Feed]) -> tuple[int, Measures]:
-        rows, count = numbered[1], len(numbered[1].inputs[0])
-        scores = _scores(engine, weights, seed, numbered)
-        return count, measure(engine, rows.targets, slice(None), np.array([count]), scores)
-
-    feeds = _feeds(engine, ((where, real_rows(rows)) for where, rows in parts), True)
-    tally, examples = Tally(engine), 0
-    for count, measures in ordered_map(measured, enumerate(feeds), workers):
-        tally.add(measures)
-        examples += count
+    Args:
+        fine_tune: Each client first trains on its rows in this federation. The state does not change.
+        epochs: How long it does so, or else `steps`; by default, as long as in a round.
+    """
+    if fine_tune is not None and not isinstance(data, Federation):
+        raise SettingError(
+            "With fine_tune, data must be a federation, so that each row has a client. To judge every "
+            "client's model on the same rows, use evaluate_clients."
+        )
+    tasks = _tasks(self, state, data, own_weights(self, state, fine_tune, epochs, steps))
+    check_model(self, data)
+    tally, examples = Tally(self.binding.engine), 0
+    for batch in scored(self, ((weights, real_pieces(pieces)) for weights, pieces in tasks), measured=True):
+        assert batch.measures is not None
+        tally.add(batch.measures)
+        examples += int(batch.lengths.sum())
     if not examples:
         raise DataError("The data has no real rows to evaluate on.")
     return tally.result() | {"examples": examples}
 
 
-def _scores(engine: Engine, weights: Tree, seed: int, numbered: tuple[int, Feed]) -> list[Scores]:
-    return engine.evaluate(weights, numbered[1], seeds.integer(seed, "evaluation", numbered[0]))
+def predict(self: "Simulation", state: State, data: Federation | Examples) -> Any:
+    """The model's outputs for each row of `data`, in order. It needs no labels.
+
+    Each client of a federation uses its own personal layers, if the algorithm has any.
+    """
+    tasks = _tasks(self, state, data, own_weights(self, state))
+    scores = [batch.scores for batch in scored(self, tasks, labelled=False)]
+    if not scores:
+        raise DataError("The data has no rows to predict.")
+    if len({tuple(np.shape(head.outputs)[1:] for head in batch) for batch in scores}) > 1:
+        raise DataError(
+            "The outputs differ in shape from client to client. Predict for one client at a time."
+        )
+    return self.model.arrange_outputs([np.array(head.outputs) for head in join_scores(scores)])
 
 
-def _feeds(engine: Engine, parts: Iterator[Part], labelled: bool) -> Iterator[Feed]:
-    def feed(where: str, rows: Examples) -> Feed:
-        with naming(where):
-            return make_feed(engine, preprocessed(engine.model, rows, where), labelled=labelled)
-
-    for batch in _regrouped(parts):
-        try:
-            made = feed(batch[0][0], concatenate([rows for _, rows in batch]))
-        except FedloomError:
-            # Go through the clients one by one, to name the right one.
-            for where, rows in batch:
-                feed(where, concatenate([rows]))
-            raise
-        yield made
+def pieces_of(data: Any, inputs: tuple[str, ...]) -> Iterator[Piece]:
+    """The clients of a federation, or examples, or a bare array for a model's only input."""
+    if isinstance(data, Federation):
+        return ((client_id, data.source.read(client_id)) for client_id in data)
+    if isinstance(data, np.ndarray) and len(inputs) == 1:
+        data = {inputs[0]: data}
+    if isinstance(data, Mapping) and any(isinstance(value, Mapping) for value in data.values()):
+        raise DataError("The data is a dict of clients. Make it a federation with fl.from_clients(data).")
+    return iter([(None, as_examples(data, "The data"))])
 
 
-def _regrouped(parts: Iterator[Part]) -> Iterator[list[Part]]:
-    """Slices of the parts, in batches of one size as long as the columns stay alike."""
-    batch: list[Part] = []
-    form: object = None
-    size = room = 0
-    for where, rows in parts:
-        if count_rows(rows) and form != (form := (list(rows), row_specs(rows.values()))):
-            if batch:
-                yield batch
-            batch, size = [], _batch_rows(rows)
-            room = size
-        start = 0
-        while start < count_rows(rows):
-            count = min(room, count_rows(rows) - start)
-            batch.append((where, take(rows, slice(start, start + count))))
-            start, room = start + count, room - count
-            if not room:
-                yield batch
-                batch, room = [], size
-    if batch:
-        yield batch
+def parts_of(data: Any, inputs: tuple[str, ...]) -> Iterator[Part]:
+    """As `pieces_of`, with the words that an error calls each piece by."""
+    return ((where_of(owner), rows) for owner, rows in pieces_of(data, inputs))
 
 
-def _batch_rows(rows: Mapping[str, Array]) -> int:
-    """A power of two, smaller for large rows."""
-    fit = max(1, _BATCH_VALUES // max(1, sum(column[:1].size for column in rows.values())))
-    return int(np.clip(1 << (fit.bit_length() - 1), 8, _BATCH_ROWS))
+def real_pieces(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    return ((owner, real_rows(rows)) for owner, rows in pieces)
+
+
+def check_model(sim: "Simulation", data: Federation | Examples) -> None:
+    """A simulation with no clients of its own may meet its first rows here."""
+    if not sim.binding.checked:
+        for where, rows in parts_of(data, sim.model.input_columns):
+            if count_rows(rows):
+                return sim.binding.check((where, rows))
+
+
+def _tasks(sim: "Simulation", state: State, data: Any, own: OwnWeights | None) -> Iterable[Task]:
+    sim.engine_of(state)
+    pieces = pieces_of(data, sim.model.input_columns)
+    if own is None:
+        return [(state.weights, pieces)]
+    if isinstance(data, Federation):
+        return ((weights, [piece]) for weights, piece in zip(own(data), pieces, strict=True))
+    message = (
+        "These rows belong to no client, so they meet the server's copy of the personal layers, which no round "
+        "trains. Pass a federation, or use evaluate_clients to judge each client's own model on them."
+    )
+    warnings.warn(message, FedloomWarning, stacklevel=3)
+    return [(state.weights, pieces)]

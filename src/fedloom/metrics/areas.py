@@ -1,0 +1,148 @@
+"""The areas under the ROC and precision-recall curves.
+
+A state holds one sortable 64-bit key for each score: its curve, its leading bits, and whether it is a
+positive. A total counts the distinct keys. So it is exact until there are too many of them, and from then on
+drops the scores' last bits, which makes bins that are as narrow as the room allows wherever the scores lie.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedloom.data.examples import Array
+from fedloom.errors import ModelError
+from fedloom.metrics.counted import Average, averaged, check_binary
+from fedloom.metrics.metric import Metric, Seen, ratio
+from fedloom.metrics.positions import Positions
+
+_SCORE_BITS = 44
+_MOST_CURVES = 2 ** (63 - _SCORE_BITS)
+_MOST_KEYS = 2**18
+_KEYS_A_CURVE = 2**13
+
+
+class _Keys(NamedTuple):
+    keys: Array
+    curves: int
+    broken: bool
+
+
+@dataclass
+class _Histogram:
+    curves: int
+    keys: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
+    counts: Array = field(default_factory=lambda: np.zeros(0))
+    dropped_bits: int = 0
+    broken: bool = False
+    waiting: list[Array] = field(default_factory=list)
+    waiting_keys: int = 0
+
+    @property
+    def room(self) -> int:
+        return max(_MOST_KEYS, self.curves * _KEYS_A_CURVE)
+
+    def settle(self) -> None:
+        if self.waiting:
+            keys, counts = np.unique(self._coarse(np.concatenate(self.waiting)), return_counts=True)
+            self._count(np.concatenate([self.keys, keys]), np.concatenate([self.counts, counts]))
+        self.waiting, self.waiting_keys = [], 0
+        while len(self.keys) > self.room:
+            self.dropped_bits += 1
+            self._count(self._coarse(self.keys), self.counts)
+
+    def _coarse(self, keys: Array) -> Array:
+        return np.asarray(keys & ~np.uint64((1 << self.dropped_bits) - 1 << 1))
+
+    def _count(self, keys: Array, counts: Array) -> None:
+        # A stable sort is the fast one on keys that are nearly in order.
+        order = np.argsort(keys, kind="stable")
+        starts = _starts(keys[order])
+        self.keys, self.counts = keys[order[starts]], np.add.reduceat(counts[order], starts)
+
+
+@dataclass(frozen=True)
+class Area(Metric):
+    name: str
+    curve: str
+    """Which of roc_auc and pr_auc."""
+    average: Average
+
+    @property
+    def higher_is_better(self) -> bool:
+        return True
+
+    def measure(self, seen: Seen) -> _Keys:
+        at = Positions.of(seen)
+        return _Keys(self._keys(at), self._curves(at), bool(len(at.broken())))
+
+    def merge(self, total: _Histogram | None, state: _Keys) -> _Histogram:
+        total = total or _Histogram(state.curves)
+        total.broken |= state.broken
+        total.waiting.append(state.keys)
+        total.waiting_keys += len(state.keys)
+        if total.waiting_keys > total.room:
+            total.settle()
+        return total
+
+    def result(self, total: _Histogram) -> Any:
+        total.settle()
+        areas = (
+            np.full(total.curves, np.nan)
+            if total.broken
+            else self._areas(total.keys, total.counts, total.curves)
+        )
+        return averaged(areas[None], self.average)[0].tolist()
+
+    def result_of_each(self, seen: Seen) -> list[Any]:
+        at = Positions.of(seen, apart=True)
+        if (curves := at.groups * self._curves(at)) > _MOST_CURVES:
+            return super().result_of_each(seen)
+        keys = np.sort(self._keys(at))
+        areas = self._areas(keys, np.ones(len(keys)), curves).reshape(at.groups, -1)
+        areas[at.broken()] = np.nan
+        return list(averaged(areas, self.average).tolist())
+
+    def _curves(self, at: Positions) -> int:
+        if self.average == "binary":
+            check_binary(at, self.curve)
+        if at.classes > _MOST_CURVES:
+            raise ModelError(f"it takes at most {_MOST_CURVES:,} classes")
+        return 1 if self.average == "binary" else at.classes
+
+    def _keys(self, at: Positions) -> Array:
+        curves, true, ranks = self._curves(at), at.true(), at.ranks()
+        positive = true if at.multi_label else true[:, None] == np.arange(at.classes)
+        ranks = np.hstack([-ranks, ranks]) if at.width == 1 else ranks
+        curve = (at.group[:, None] * curves + np.arange(curves)).astype(np.uint64)
+        keys = (curve << _SCORE_BITS | _falling(ranks[:, -curves:])) << 1 | positive[:, -curves:]
+        return np.asarray(keys.ravel())
+
+    def _areas(self, keys: Array, counts: Array, curves: int) -> Array:
+        """Each curve's area, from keys in order. Equal scores make one step of a curve."""
+        if not len(keys):
+            return np.full(curves, np.nan)
+        steps = _starts(keys >> 1)
+        curve = (keys[steps] >> _SCORE_BITS + 1).astype(np.intp)
+        rows, hits = np.add.reduceat(counts, steps), np.add.reduceat(counts * (keys & 1), steps)
+        all_rows, positives = np.bincount(curve, rows, curves), np.bincount(curve, hits, curves)
+        hits_so_far = hits.cumsum() - (positives.cumsum() - positives)[curve]
+        if self.curve == "roc_auc":
+            pairs = np.bincount(curve, (rows - hits) * (hits_so_far - hits / 2), curves)
+            return ratio(pairs, positives * (all_rows - positives))
+        rows_so_far = rows.cumsum() - (all_rows.cumsum() - all_rows)[curve]
+        return ratio(np.bincount(curve, hits * hits_so_far / rows_so_far, curves), positives)
+
+
+def _falling(scores: Array) -> Array:
+    """The leading bits of 64-bit floats, as whole numbers that fall as the floats rise."""
+    bits = (np.abs(scores).view(np.uint64) + (1 << 63 - _SCORE_BITS)) >> 64 - _SCORE_BITS
+    zero = np.uint64(1 << _SCORE_BITS - 1)
+    return np.where(scores < 0, zero + bits, zero - bits)
+
+
+def _starts(ordered: Array) -> Array:
+    """Where each run of equal values begins."""
+    first = np.ones(len(ordered), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    return np.flatnonzero(first)

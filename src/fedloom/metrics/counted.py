@@ -1,0 +1,160 @@
+"""The metrics that follow from a few sums over the positions."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from fedloom.data.examples import Array
+from fedloom.errors import ModelError
+from fedloom.metrics.metric import Metric, Seen, mean_of_defined, ratio
+from fedloom.metrics.positions import Positions
+
+Average: TypeAlias = Literal["binary", "macro", "micro", "weighted", "per_class"]
+
+
+@dataclass(frozen=True)
+class Counted(Metric):
+    """Its sums and results have a leading axis of groups, so many clients cost no more calls than one."""
+
+    name: str
+
+    @property
+    def higher_is_better(self) -> bool:
+        return True
+
+    @abstractmethod
+    def sums(self, at: Positions) -> Array:
+        """Each group's state."""
+
+    def results(self, sums: Array) -> Array:
+        return ratio(sums[:, 0], sums[:, 1])
+
+    def measure(self, seen: Seen) -> Array:
+        return np.asarray(self._sums(Positions.of(seen))[0])
+
+    def result(self, total: Array) -> Any:
+        return self.results(total[None])[0].tolist()
+
+    def result_of_each(self, seen: Seen) -> list[Any]:
+        return list(self.results(self._sums(Positions.of(seen, apart=True))).tolist())
+
+    def _sums(self, at: Positions) -> Array:
+        sums = self.sums(at).astype(np.float64, copy=False)
+        sums[at.broken()] = np.nan
+        return sums
+
+
+class Accuracy(Counted):
+    def sums(self, at: Positions) -> Array:
+        right = at.true() == at.predicted()
+        return np.array([at.total(right.mean(-1) if at.multi_label else right), at.total()]).T
+
+
+@dataclass(frozen=True)
+class TopK(Counted):
+    k: int
+
+    def sums(self, at: Positions) -> Array:
+        if at.multi_label or self.k >= at.width:
+            raise ModelError(f'it needs one true class among more than {self.k} outputs. Use "accuracy"')
+        true = at.true()[:, None]
+        own = np.take_along_axis(at.outputs, true, -1)
+        # Of equal scores the higher class comes first, as in scikit-learn.
+        ahead = (at.outputs > own) | ((at.outputs == own) & (np.arange(at.width) > true))
+        return np.array([at.total(ahead.sum(-1) < self.k), at.total()]).T
+
+
+@dataclass(frozen=True)
+class MeanError(Counted):
+    power: int
+    root: bool = False
+
+    @property
+    def higher_is_better(self) -> bool:
+        return False
+
+    def sums(self, at: Positions) -> Array:
+        return np.array([at.total((np.abs(at.errors()) ** self.power).mean(-1)), at.total()]).T
+
+    def results(self, sums: Array) -> Array:
+        return np.sqrt(super().results(sums)) if self.root else super().results(sums)
+
+
+class ClassCounts(Counted):
+    """For each class, the positions that were rightly given it, that have it, and that were given it."""
+
+    def sums(self, at: Positions) -> Array:
+        true, predicted = at.true(), at.predicted()
+        hits = (
+            at.total_by_class(true & predicted)
+            if at.multi_label
+            else at.total_by_class(true, true == predicted)
+        )
+        return np.stack([hits, at.total_by_class(true), at.total_by_class(predicted)], axis=1)
+
+    def results(self, sums: Array) -> Array:
+        return sums
+
+
+@dataclass(frozen=True)
+class ClassScore(ClassCounts):
+    score: str
+    """Which of precision, recall and f1."""
+    average: Average
+
+    def sums(self, at: Positions) -> Array:
+        if self.average == "binary":
+            check_binary(at, self.score)
+        return super().sums(at)
+
+    def results(self, sums: Array) -> Array:
+        hits, true, predicted = sums.swapaxes(0, 1)
+        whole = {"precision": predicted, "recall": true, "f1": (true + predicted) / 2}[self.score]
+        if self.average == "micro":
+            return ratio(hits.sum(-1), whole.sum(-1))
+        if self.average == "weighted":
+            return mean_of_defined(ratio(hits, whole), true)
+        return averaged(ratio(hits, whole), self.average)
+
+
+@dataclass(frozen=True)
+class ConfusionMatrix(Metric):
+    """A state lists each position's cell, since a client seldom has as many rows as the matrix has cells."""
+
+    name: str
+
+    def measure(self, seen: Seen) -> tuple[tuple[int, ...], Array | None]:
+        at = Positions.of(seen)
+        true, predicted = at.true(), at.predicted()
+        if at.multi_label:
+            shape, cells = (at.width, 2, 2), (4 * np.arange(at.width) + 2 * true + predicted).ravel()
+            return shape, None if len(at.broken()) else cells
+        return (at.classes, at.classes), None if len(at.broken()) else true * at.classes + predicted
+
+    def merge(self, total: Array | None, state: tuple[tuple[int, ...], Array | None]) -> Array:
+        shape, cells = state
+        if cells is None:
+            return np.full(shape, np.nan)
+        total = np.zeros(shape, np.int64) if total is None else total
+        np.add.at(total.reshape(-1), cells, 1)
+        return total
+
+    def result(self, total: Array) -> Any:
+        return total.tolist()
+
+
+def check_binary(at: Positions, name: str) -> None:
+    if at.multi_label or at.width > 2:
+        raise ModelError(
+            f"it is for two classes, but the model has {at.width} {'labels' if at.multi_label else 'classes'}. "
+            f'Choose "{name}_macro" or "{name}_per_class"'
+            + (f', or else "{name}_micro" or "{name}_weighted"' if "auc" not in name else "")
+        )
+
+
+def averaged(by_class: Array, average: Average) -> Array:
+    if average == "macro":
+        return mean_of_defined(by_class)
+    return by_class[:, -1] if average == "binary" else by_class
