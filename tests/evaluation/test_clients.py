@@ -104,7 +104,6 @@ class Remembering(Algorithm):
 
 def test_personal_weights_serve_evaluate_and_predict(sim):
     personal = fl.Simulation(sim.model, TRAIN, Remembering(sim.algorithm.client_optimizer))
-    personal.binding = sim.binding
     (kernel, bias), own = weights_of(sim.init()), np.float32([3, 0, -3])
     state = replace(sim.init(), memory={"e": {list(sim.init().weights)[1]: own}})
     some = TEST.select("ae")

@@ -11,6 +11,7 @@ from fedloom.augment.steps import Adder, Step
 from fedloom.data.examples import Examples, count_rows
 from fedloom.data.federation import Federation
 from fedloom.errors import SettingError, whole_number
+from fedloom.optim import Proximal
 from fedloom.simulation import grid
 from fedloom.simulation.client_table import ClientTable
 from fedloom.simulation.own_weights import OwnWeights, own_weights, trained
@@ -21,6 +22,8 @@ from fedloom.simulation.state import State
 from fedloom.simulation.tally import Tally
 from fedloom.simulation.unseen import classes_held
 from fedloom.trees import Tree
+
+_LOCAL_SETTINGS = ("batch_size", "epochs", "steps", "rate_scale", "shuffle", "seed", "workers")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,14 +100,15 @@ def baselines(
     sim.engine_of(run.state)
     judge("federated", run.state.weights, own_weights(sim, run.state))
 
-    alone = _Trainer(sim, start, sim.settings())
+    usual = sim.settings() | ({"batch_size": None} if sim.algorithm.full_batch else {})
+    alone = _Trainer(sim, start, usual)
     # Spread over the run, so that they meet its whole schedule of rates.
     spread = [rounds[index * len(rounds) // local_rounds] for index in range(local_rounds)]
     local = trained(population, "the simulation", lambda id, own: alone.train(id, own, spread), sim.workers)
     judge("local", start.weights, local)
 
     everything = population.pooled()
-    settings = _central_settings(sim.settings(), count_rows(everything), rows / len(rounds), rows / steps)
+    settings = _central_settings(usual, count_rows(everything), rows / len(rounds), rows / steps)
     weights = _Trainer(sim, start, settings).train("central", everything, rounds)
     judge("central", weights, None)
     budget = {
@@ -124,14 +128,15 @@ class _Trainer:
     """Rounds with no server, on the simulation's own engine and so on its compiled programs."""
 
     def __init__(self, sim: Simulation, start: State, settings: dict[str, Any]) -> None:
-        kept = {
-            name: settings[name] for name in ("batch_size", "epochs", "steps", "shuffle", "seed", "workers")
-        }
-        plain = Algorithm(sim.algorithm.client_optimizer)
+        optimizer = sim.algorithm.client_optimizer
+        # With no server, there is nothing for FedProx's term to hold a model near.
+        plain = Algorithm(optimizer.optimizer if isinstance(optimizer, Proximal) else optimizer)
+        kept = {name: settings[name] for name in _LOCAL_SETTINGS}
         self._sim = Simulation(
             sim.model, sim.clients, plain, augment=_transforms(settings["augment"]), **kept
         )
-        self._sim.binding, self._start = sim.binding, start
+        self._sim.binding = self._sim._dispatch.binding = sim.binding
+        self._start = start
 
     def train(self, name: str, rows: Examples, rounds: Iterable[int]) -> Tree:
         weights = self._start.weights
@@ -149,7 +154,8 @@ def _central_settings(
     )
     epochs, rest = divmod(rows_a_round, rows)
     steps = int(epochs) * math.ceil(rows / size) + round(rest / size)
-    return settings | {"batch_size": size, "epochs": None, "steps": max(1, steps)}
+    scale = settings["rate_scale"] if isinstance(settings["rate_scale"], int | float) else 1.0
+    return settings | {"batch_size": size, "epochs": None, "steps": max(1, steps), "rate_scale": scale}
 
 
 def _transforms(augment: Any) -> list[Step]:

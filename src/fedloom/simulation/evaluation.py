@@ -95,7 +95,8 @@ def check_model(sim: "Simulation", data: Federation | Examples) -> None:
     if not sim.binding.checked:
         for where, rows in parts_of(data, sim.model.input_columns):
             if count_rows(rows):
-                return sim.binding.check((where, rows))
+                sim.binding.check((where, rows))
+                break
 
 
 def _tasks(sim: "Simulation", state: State, data: Any, own: OwnWeights | None) -> Iterable[Task]:
