@@ -44,6 +44,10 @@ def zeros_like(tree: Mapping[str, Any]) -> Tree:
     return each(lambda array: namespace(array).zeros_like(array), tree)
 
 
+def count_bytes(tree: Mapping[str, Any]) -> int:
+    return sum(array.nbytes for array in tree.values())
+
+
 def is_finite(tree: Mapping[str, Any]) -> bool:
     return all(np.isfinite(array).all() for array in tree.values())
 

@@ -1,6 +1,34 @@
-"""Aggregators: how the clients' replies become one."""
+"""Aggregators: how the clients' replies become one. Those that take `inner` nest, outermost first."""
 
-from fedloom.aggregate.aggregator import Aggregate, Aggregator, Channel, Reply, Turn
+from fedloom.aggregate.aggregator import COUNTS, Aggregate, Aggregator, Channel, Cohort, Reply, Turn
+from fedloom.aggregate.clipping import Adaptive, Clip, Zero
+from fedloom.aggregate.compression import Quantize, TopK
 from fedloom.aggregate.mean import Mean
+from fedloom.aggregate.privacy import DifferentialPrivacy
+from fedloom.aggregate.robust import Krum, Median, TrimmedMean
+from fedloom.aggregate.watch import ClientUpdate, Watch
+from fedloom.aggregate.wrapper import Changed, Wrapper
 
-__all__ = ["Aggregate", "Aggregator", "Channel", "Mean", "Reply", "Turn"]
+__all__ = [
+    "COUNTS",
+    "Adaptive",
+    "Aggregate",
+    "Aggregator",
+    "Changed",
+    "Channel",
+    "ClientUpdate",
+    "Clip",
+    "Cohort",
+    "DifferentialPrivacy",
+    "Krum",
+    "Mean",
+    "Median",
+    "Quantize",
+    "Reply",
+    "TopK",
+    "TrimmedMean",
+    "Turn",
+    "Watch",
+    "Wrapper",
+    "Zero",
+]

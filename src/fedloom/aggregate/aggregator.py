@@ -1,10 +1,11 @@
 """The interface of an aggregator, and what passes through it. All arrays here are NumPy's."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from fedloom.trees import Nest, Tree
+from fedloom.trees import Nest, Tree, each
 
 
 class Channel(NamedTuple):
@@ -17,14 +18,44 @@ class Channel(NamedTuple):
 Reply: TypeAlias = dict[str, Channel]
 """All that a client sends, by channel. Every client of a round sends the same channels."""
 
+COUNTS = "counts"
+"""The channel for bookkeeping, such as integer buffers. It is never clipped, compressed or made private."""
 
-@dataclass(frozen=True)
-class Turn:
-    """Where an aggregator is running: the run's seed, the round, and its own state before the round."""
+
+def arrays_of(reply: Reply) -> list[Any]:
+    """The arrays of every channel but the counts."""
+    return [array for name, channel in reply.items() if name != COUNTS for array in channel.value.values()]
+
+
+def map_arrays(function: Callable[[Any], Any], reply: Reply) -> Reply:
+    """The reply with `function` of each array but the counts."""
+    return {
+        name: channel if name == COUNTS else Channel(each(function, channel.value), channel.weight)
+        for name, channel in reply.items()
+    }
+
+
+class Cohort(NamedTuple):
+    """What is known of a round's clients before they train. None is "not known"."""
+
+    size: int | None
+    expected: int | None
+    """`clients_per_round`, or else the population. Unlike `size`, it is the same in every round."""
+    population: int | None
+    chance: float | None
+    """The probability that a client is drawn, independently of the others; 1 for clients chosen by hand."""
+    reply_bytes: int = 0
+
+
+class Turn(NamedTuple):
+    """Where an aggregator is running, with its own state before the round."""
 
     seed: int
     round: int
     state: Nest
+    cohort: Cohort
+    blank: Callable[[], Reply]
+    """Makes a reply of the round's form."""
 
 
 @dataclass(frozen=True)
@@ -34,23 +65,42 @@ class Aggregate:
     channels: dict[str, Tree]
     state: Nest
     metrics: dict[str, Any] = field(default_factory=dict)
+    denominator: int | None = None
+    """What the server is told in place of the number of clients and their weight, if those are secret."""
 
 
 class Aggregator(ABC):
-    """Sees a round's clients one at a time, in the cohort's order."""
+    """Sees a round's clients one at a time, in the cohort's order. It never sees one of weight 0."""
+
+    @property
+    def needs_equal_votes(self) -> bool:
+        """Whether it is valid only with uniform weighting."""
+        return False
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it reports a privacy guarantee, which the rest of the simulation must not break."""
+        return False
+
+    def check(self, cohort: Cohort) -> None:  # noqa: B027
+        """Raise a `SettingError` if it cannot serve such a cohort. Called before any training."""
 
     def init(self) -> Nest:
         """The state before the first round."""
         return {}
 
-    def encode(self, reply: Reply, memory: Nest, client_id: str, turn: Turn) -> tuple[Reply, Nest]:
-        """What one client does to its reply before sending it, and what it remembers for next time."""
+    def encode(self, reply: Reply, memory: Nest, client_id: str, turn: Turn) -> tuple[Any, Nest]:
+        """The message that one client makes of its reply for `reduce`, and what it keeps for next time."""
         return reply, memory
 
     @abstractmethod
-    def reduce(self, total: Any, reply: Reply) -> Any:
-        """Fold one more reply into `total`, which is None at first and may be changed in place."""
+    def reduce(self, total: Any, message: Any) -> Any:
+        """Fold one more message into `total`, which is None at first and may be changed in place."""
 
     @abstractmethod
-    def finish(self, total: Any, turn: Turn) -> Aggregate:
-        """The round's result."""
+    def finish(self, total: Any, turn: Turn) -> Aggregate | None:
+        """The round's result, or None to leave the model and the clients' memory as they were."""
+
+    def idle(self, turn: Turn) -> Aggregate | None:
+        """The result of a round in which no client counts."""
+        return None

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 
 from fedloom.aggregate.aggregator import Aggregate, Aggregator, Channel, Reply, Turn
-from fedloom.trees import each, zeros_like
+from fedloom.trees import Tree, each
 
 
 @dataclass(frozen=True)
 class Mean(Aggregator):
     """Each channel's weighted mean. It holds one running sum, however large the cohort."""
 
-    def reduce(self, total: Reply | None, reply: Reply) -> Reply:
+    def reduce(self, total: Reply | None, message: Reply) -> Reply:
         if total is None:
-            total = {name: Channel(zeros_like(channel.value), 0.0) for name, channel in reply.items()}
-        for name, (value, weight) in reply.items():
+            return {name: _weighted(channel) for name, channel in message.items()}
+        for name, (value, weight) in message.items():
             sums, weights = total[name]
             for key, array in value.items():
                 sums[key] += weight * array
@@ -24,5 +24,12 @@ class Mean(Aggregator):
         return Aggregate({name: _mean(channel) for name, channel in total.items()}, turn.state)
 
 
-def _mean(sums: Channel) -> dict[str, object]:
+MEAN = Mean()
+
+
+def _weighted(channel: Channel) -> Channel:
+    return Channel(each(lambda array: float(channel.weight) * array, channel.value), channel.weight)
+
+
+def _mean(sums: Channel) -> Tree:
     return each(lambda array: array / (sums.weight or 1.0), sums.value)

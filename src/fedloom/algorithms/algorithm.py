@@ -1,84 +1,28 @@
-"""The parts of an algorithm. Their defaults are FedAvg's, and all arrays here are NumPy's."""
+"""The parts of an algorithm, put together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from fedloom.aggregate import Aggregator, Channel, Mean, Reply
+from fedloom.aggregate import Aggregator, Cohort, Mean, Reply
+from fedloom.aggregate.function import as_aggregator
+from fedloom.algorithms.rules import ClientResult, ClientRule, ClientStart, ServerRule
 from fedloom.errors import SettingError
-from fedloom.optim import SGD, Optimizer
+from fedloom.optim import Optimizer
+from fedloom.optim.optimizer import check_optimizer
 from fedloom.trees import Nest, Tree
 
 Weighting: TypeAlias = Literal["examples", "processed", "uniform"]
 
 
-class ClientStart(NamedTuple):
-    """The weights that a client trains from, and additions to its optimizer's `extras`."""
-
-    weights: Tree
-    extras: Nest
-
-
-@dataclass(frozen=True)
-class ClientResult:
-    """What a client's training came to. `update` and `buffers` are start minus end."""
-
-    update: Tree
-    buffers: Tree
-    weight: float
-    steps: int
-    broadcast: Nest
-    memory: Nest
-    start: ClientStart
-    """With all of the optimizer's extras, such as `learning_rate`."""
-
-
-@dataclass(frozen=True)
-class ClientRule:
-    """What a client does before and after its steps. `memory` is its own, and empty at first."""
-
-    def begin(self, broadcast: Nest, memory: Nest) -> ClientStart:
-        return ClientStart(broadcast["weights"], {})
-
-    def end(self, result: ClientResult) -> tuple[Reply, Nest]:
-        """The reply, and the client's new memory."""
-        update, buffers = Channel(result.update, result.weight), Channel(result.buffers, result.weight)
-        return {"update": update, "buffers": buffers}, result.memory
-
-
-@dataclass(frozen=True)
-class ServerRule:
-    """What the server sends out, and what it does with the aggregate."""
-
-    optimizer: Optimizer = field(default_factory=lambda: SGD(1.0))
-
-    def __post_init__(self) -> None:
-        _check_optimizer("server_optimizer", self.optimizer)
-
-    def init(self, parameters: Tree) -> Nest:
-        return {"optimizer": self.optimizer.init(parameters)}
-
-    def broadcast(self, weights: Tree, state: Nest) -> Nest:
-        return {"weights": weights}
-
-    def apply(self, weights: Tree, state: Nest, channels: dict[str, Tree], round: int) -> tuple[Tree, Nest]:
-        """The new weights and state. The update is the optimizer's gradient."""
-        update = channels["update"]
-        parameters, optimizer = self.optimizer.step(
-            update, state["optimizer"], {name: weights[name] for name in update}, self.optimizer.extras(round)
-        )
-        # Buffers bypass the optimizer, whose momentum could make a variance negative.
-        buffers = {name: _moved(weights[name], change) for name, change in channels["buffers"].items()}
-        return weights | parameters | buffers, state | {"optimizer": optimizer}
-
-
 @dataclass(frozen=True)
 class Algorithm:
-    """A federated algorithm, for any model on any engine.
+    """A federated algorithm, for any model on any engine. Its defaults are FedAvg's.
 
     `weighting` is a client's vote: `"examples"` is its real rows, `"processed"` the rows that it trained
-    on over all epochs, and `"uniform"` one each.
+    on over all epochs, and `"uniform"` one each. With `full_batch` a client takes one step, on all its rows.
     """
 
     client_optimizer: Optimizer
@@ -86,38 +30,60 @@ class Algorithm:
     aggregator: Aggregator = field(default_factory=Mean)
     server: ServerRule = field(default_factory=ServerRule)
     weighting: Weighting = "examples"
+    full_batch: bool = False
 
     def __post_init__(self) -> None:
-        _check_optimizer("client_optimizer", self.client_optimizer)
-        if not isinstance(self.aggregator, Aggregator):
-            raise SettingError(
-                f"aggregator must be one such as fl.aggregate.Mean(), not {self.aggregator!r}."
-            )
+        check_optimizer("client_optimizer", self.client_optimizer)
+        object.__setattr__(self, "aggregator", as_aggregator("aggregator", self.aggregator))
+        for name, kind in (("client", ClientRule), ("server", ServerRule)):
+            if not isinstance(rule := getattr(self, name), kind):
+                raise SettingError(
+                    f"{name} must be an instance of fl.algorithms.{kind.__name__}, not {rule!r}."
+                )
         if self.weighting not in get_args(Weighting):
             raise SettingError(f"weighting must be one of {get_args(Weighting)}, not {self.weighting!r}.")
+        if self.aggregator.needs_equal_votes and self.weighting != "uniform":
+            raise SettingError(
+                f'Differential privacy does not go with weighting="{self.weighting}": a large client could move '
+                'the model by more than the noise hides. Pass weighting="uniform".'
+            )
+        self.client.check(self)
 
     @property
     def is_personal(self) -> bool:
         """Whether a client's own weights can differ from the server's."""
-        return False
+        return self.client.is_personal
 
     def weights_for(self, weights: Tree, memory: Nest) -> Tree:
         """The weights that a client would use itself. `memory` is `state.memory.get(client_id, {})`."""
-        return weights
+        return self.client.weights_for(weights, memory.get("client", {}))
 
     def weight(self, examples: int, processed: int) -> float:
+        """The vote of a client with so many real rows, that trained on so many."""
         return float({"examples": examples, "processed": processed, "uniform": 1}[self.weighting])
 
+    def check(self, cohort: Cohort) -> None:
+        """Raise a `SettingError` if some part cannot serve such a cohort."""
+        self.aggregator.check(cohort)
+        self.server.check(cohort)
 
-def _moved(buffer: np.ndarray, change: np.ndarray) -> np.ndarray:
-    if buffer.dtype.kind in "biu":
-        return np.asarray(np.rint(buffer - change), buffer.dtype)
-    return np.asarray(buffer - change, buffer.dtype)
+    def shared(self, weights: Tree, parameters: Sequence[str]) -> Tree:
+        """The parameters that the server looks after."""
+        shared = self.client.shared(weights)
+        if not (found := {name: shared[name] for name in parameters if name in shared}):
+            raise SettingError(
+                "Every parameter is personal, so the clients have nothing to share. Name fewer layers."
+            )
+        return found
 
-
-def _check_optimizer(name: str, optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        kind = type(optimizer)
-        raise SettingError(
-            f"{name} must be one of fedloom's, such as fl.optim.SGD(0.1), not {kind.__module__}.{kind.__name__}."
-        )
+    def blank(self, weights: Tree, server: Nest, parameters: Sequence[str], trained: Sequence[str]) -> Reply:
+        """The reply of a new client whose step changed nothing. `trained` names parameters and buffers."""
+        broadcast = self.server.broadcast(weights, server)
+        start, extras = self.client.begin(broadcast, {})
+        buffers = {
+            name: np.zeros(start[name].shape, np.promote_types(start[name].dtype, np.float32))
+            for name in trained
+        }
+        update = {name: buffers.pop(name) for name in parameters}
+        begun = ClientStart(start, self.client_optimizer.extras(0) | extras)
+        return self.client.end(ClientResult(update, buffers, 1.0, 1, broadcast, {}, begun))[0]

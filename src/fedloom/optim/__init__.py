@@ -1,6 +1,19 @@
 """Optimizers. Each is a frozen value that serves clients and server alike, on any engine."""
 
 from fedloom.optim.optimizer import Optimizer
-from fedloom.optim.rules import SGD, Adagrad, Adam, Yogi
+from fedloom.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop, Yogi
+from fedloom.optim.wrappers import ClipGradients, Proximal, WeightDecay, Wrapper
 
-__all__ = ["SGD", "Adagrad", "Adam", "Optimizer", "Yogi"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "ClipGradients",
+    "Optimizer",
+    "Proximal",
+    "RMSprop",
+    "WeightDecay",
+    "Wrapper",
+    "Yogi",
+]

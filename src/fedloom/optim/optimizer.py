@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeAlias
 
-from fedloom.errors import real_number, user_code
+from fedloom.errors import SettingError, real_number, user_code
 from fedloom.trees import Nest, Tree
 
 LearningRate: TypeAlias = float | Callable[[int], float]
@@ -42,3 +42,11 @@ def rate_at(learning_rate: LearningRate, round: int) -> float:
     with user_code(f"round {round}: the learning-rate schedule"):
         rate = float(learning_rate(round))
     return real_number(f"The learning rate for round {round}", rate)
+
+
+def check_optimizer(name: str, optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        kind = type(optimizer)
+        raise SettingError(
+            f"{name} must be one of fedloom's, such as fl.optim.SGD(0.1), not {kind.__module__}.{kind.__name__}."
+        )

@@ -80,6 +80,21 @@ class Adam(_Rule):
 
 
 @dataclass(frozen=True)
+class AdamW(Adam):
+    """AdamW (Loshchilov and Hutter, 2019): `w -= learning_rate * weight_decay * w`, then Adam's step."""
+
+    weight_decay: float = 0.004
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("weight_decay")
+
+    def step(self, gradients: Tree, state: Nest, parameters: Tree, extras: Nest) -> tuple[Tree, Nest]:
+        decay = extras["learning_rate"] * self.weight_decay
+        return super().step(gradients, state, each(lambda w: w - decay * w, parameters), extras)
+
+
+@dataclass(frozen=True)
 class Yogi(Adam):
     """Yogi (Zaheer et al., 2018): Adam, but with `v += (1 - b2) * sign(g**2 - v) * g**2`."""
 
@@ -118,5 +133,32 @@ class Adagrad(_Rule):
 
         def move(w: Any, g: Any, v: Any) -> Any:
             return w - extras["learning_rate"] * g / namespace(v).sqrt(v + self.epsilon)
+
+        return each(move, parameters, gradients, square), {"square": square}
+
+
+@dataclass(frozen=True)
+class RMSprop(_Rule):
+    """RMSprop (Hinton, 2012): `v += (1 - rho) * (g**2 - v)`, then `w -= rate * g / (sqrt(v) + epsilon)`.
+
+    `epsilon` sits where PyTorch puts it; Keras has it under the root.
+    """
+
+    rho: float = 0.9
+    epsilon: float = 1e-7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("rho", high=1)
+        self._check("epsilon", ends="()")
+
+    def init(self, parameters: Tree) -> Nest:
+        return {"square": zeros_like(parameters)}
+
+    def step(self, gradients: Tree, state: Nest, parameters: Tree, extras: Nest) -> tuple[Tree, Nest]:
+        square = each(lambda g, v: v + (1 - self.rho) * (g * g - v), gradients, state["square"])
+
+        def move(w: Any, g: Any, v: Any) -> Any:
+            return w - extras["learning_rate"] * g / (namespace(v).sqrt(v) + self.epsilon)
 
         return each(move, parameters, gradients, square), {"square": square}

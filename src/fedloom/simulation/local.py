@@ -40,6 +40,8 @@ class Work(NamedTuple):
     """Its real rows."""
     synthetic: int
     """How many of the processed rows are synthetic."""
+    rate_scale: float = 1.0
+    update_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -48,21 +50,18 @@ class DataPath:
 
     engine: Engine
     pipeline: Pipeline
-    schedule: Schedule
     seed: int
     lock: threading.RLock
 
-    def from_examples(self, rows: Examples, client_id: str, round: int) -> Work:
+    def from_examples(self, rows: Examples, schedule: Schedule, client_id: str, round: int) -> Work:
         if self.pipeline.adds and count_rows(rows):
             rows = self.pipeline.add(rows, client_id, round)
         real, added = count_real_rows(rows), ~is_real(rows)
-        lengths = self.schedule.lengths(real, len(added))
+        lengths = schedule.lengths(real, len(added))
         if not len(lengths):
             return Work((), 0, 0, 0, 0)
-        order = self.schedule.order(
-            added, int(lengths.sum()), seeds.rng(self.seed, "batches", round, client_id)
-        )
-        size = self.schedule.batch_size
+        order = schedule.order(added, int(lengths.sum()), seeds.rng(self.seed, "batches", round, client_id))
+        size = schedule.usual_size
         if self.pipeline.transforms or self.engine.model.preprocess:
             batches = self._ahead(self._blocks(rows, order, lengths, size, client_id, round, 0))
         else:
@@ -70,14 +69,14 @@ class DataPath:
                 batches = [Batches(make_feed(self.engine, rows, training=True), order, lengths, size)]
         return Work(batches, len(lengths), len(order), real, int(added[order].sum()))
 
-    def from_batches(self, given: list[Examples], client_id: str, round: int) -> Work:
+    def from_batches(self, given: list[Examples], schedule: Schedule, client_id: str, round: int) -> Work:
         """Ready-made batches, as they are. An epoch is one pass over them."""
         real = sum(map(count_real_rows, given))
-        given = list(islice(cycle(given), self.schedule.steps or len(given) * (self.schedule.epochs or 1)))
+        given = list(islice(cycle(given), schedule.count_steps(len(given))))
         counts = Counter(map(count_rows, given))
         longest = max(counts, default=0)
         # One batch may be a short one, and a width of its own would mean a compilation for each client.
-        size = longest if counts[longest] > 1 or longest == self.schedule.batch_size else None
+        size = longest if counts[longest] > 1 or longest == schedule.usual_size else None
 
         def blocks() -> Iterator[Batches]:
             step = 0

@@ -4,13 +4,15 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import mul
 from typing import Any
 
 from fedloom import seeds
-from fedloom.aggregate import Turn
-from fedloom.algorithms import Algorithm, ClientResult, ClientStart
+from fedloom.aggregate.aggregator import Turn, map_arrays
+from fedloom.algorithms import Algorithm, ClientResult, ClientStart, Turnout
 from fedloom.engines.engine import Batches, Engine, Job, Scores
 from fedloom.errors import FedloomWarning
+from fedloom.simulation.blame import call
 from fedloom.simulation.local import Work
 from fedloom.simulation.state import State
 from fedloom.simulation.tally import Measures, Tally, measure
@@ -27,61 +29,81 @@ class _Client(Job):
 def run_round(
     state: State,
     cohort: Iterable[tuple[str, Work]],
+    turn: Turn,
     engine: Engine,
     algorithm: Algorithm,
-    seed: int,
     workers: int,
 ) -> tuple[State, dict[str, Any]]:
     """Train the cohort and fold it in, in its own order, so that the result never depends on timing."""
-    aggregator, turn = algorithm.aggregator, Turn(seed, state.round, state.aggregator)
-    broadcast = algorithm.server.broadcast(state.weights, state.server)
-    extras = algorithm.client_optimizer.extras(state.round)
+    rule, aggregator, round = algorithm.client, algorithm.aggregator, state.round
+    broadcast = call(round, None, algorithm.server.broadcast, state.weights, state.server)
+    extras = algorithm.client_optimizer.extras(round)
     counts = {"processed": 0, "synthetic": 0, "steps": 0, "clients": 0}
 
     def record(measures: list[Measures], batches: Batches, scores: Sequence[Scores]) -> None:
         measures.append(measure(engine, batches.rows.targets, batches.order, batches.lengths, scores))
 
     def jobs() -> Iterator[_Client]:
-        for client_id, work in cohort:
+        for who, work in cohort:
             counts["clients"] += 1
             if work.steps:
-                memory, measures = state.memory.get(client_id, {}), list[Measures]()
-                weights, more = algorithm.client.begin(broadcast, memory.get("client", {}))
-                dropout = seeds.integer(seed, "dropout", state.round, client_id)
-                keep = partial(record, measures)
-                yield _Client(
-                    client_id, weights, extras | more, dropout, work.batches, keep, work, memory, measures
-                )
+                memory, measures = state.memory.get(who, {}), list[Measures]()
+                weights, more = call(round, who, rule.begin, broadcast, memory.get("client", {}))
+                own = extras | {"learning_rate": extras["learning_rate"] * work.rate_scale} | more
+                seed, keep = seeds.integer(turn.seed, "dropout", round, who), partial(record, measures)
+                yield _Client(who, weights, own, seed, work.batches, keep, work, memory, measures)
 
-    total, tally, rejected, memories = None, Tally(engine), [], {}
+    total, tally, rejected, memories, votes = None, Tally(engine), [], {}, []
     for client, (update, buffers) in engine.train(jobs(), algorithm.client_optimizer, workers):
+        who, work, memory = client.client_id, client.work, client.memory
         if not (is_finite(update) and is_finite(buffers)):
-            rejected.append(client.client_id)
+            rejected.append(who)
             continue
-        work, start = client.work, ClientStart(client.weights, client.extras)
-        weight = algorithm.weight(work.examples, work.processed)
-        result = ClientResult(
-            update, buffers, weight, work.steps, broadcast, client.memory.get("client", {}), start
+        weight, start = (
+            algorithm.weight(work.examples, work.processed),
+            ClientStart(client.weights, client.extras),
         )
-        reply, kept = algorithm.client.end(result)
-        reply, encoded = aggregator.encode(reply, client.memory.get("aggregator", {}), client.client_id, turn)
+        result = ClientResult(update, buffers, weight, work.steps, broadcast, memory.get("client", {}), start)
+        reply, kept = call(round, who, rule.end, result)
+        if work.update_scale != 1:
+            reply = map_arrays(partial(mul, work.update_scale), reply)
+        if not all(value is update or is_finite(value) for value, _ in reply.values()):
+            rejected.append(who)
+            continue
+        encoded = memory.get("aggregator", {})
         if weight:
-            total = aggregator.reduce(total, reply)
-        if kept or encoded or client.memory:
-            memories[client.client_id] = {"client": kept, "aggregator": encoded}
+            message, encoded = call(round, who, aggregator.encode, reply, encoded, who, turn)
+            total = call(round, who, aggregator.reduce, total, message)
+            votes.append(weight)
+        if kept or encoded or memory:
+            memories[who] = state.memory.keep({"client": kept, "aggregator": encoded})
         for measures in client.measures:
             tally.add(measures)
         for name in ("processed", "synthetic", "steps"):
             counts[name] += getattr(work, name)
 
     metrics = tally.result() | counts | {"rejected": rejected}
-    if total is None:
-        cause = "had a non-finite update: look for NaN in the data, or lower the learning rate"
-        message = f"Round {state.round} left the model as it was. Every client was empty or {cause}."
-        warnings.warn(message, FedloomWarning, stacklevel=3)
-        return replace(state, round=state.round + 1), metrics
+    aggregate = call(round, None, aggregator.finish, total, turn) if votes else aggregator.idle(turn)
+    if not votes and (aggregate is None or rejected):
+        _warn_of_no_update(round, moved=aggregate is not None, anyone=bool(counts["clients"]))
+    if aggregate is None:
+        return replace(state, round=round + 1), metrics
 
-    aggregate = aggregator.finish(total, turn)
-    weights, server = algorithm.server.apply(state.weights, state.server, aggregate.channels, state.round)
-    memory = state.memory.updated(memories)
-    return State(state.round + 1, weights, server, aggregate.state, memory), metrics | aggregate.metrics
+    fixed = aggregate.denominator
+    turnout = Turnout(round, fixed or len(votes), fixed or sum(votes), turn.cohort.population)
+    weights, server = call(
+        round, None, algorithm.server.apply, state.weights, state.server, aggregate.channels, turnout
+    )
+    return State(
+        round + 1, weights, server, aggregate.state, state.memory.updated(memories)
+    ), metrics | aggregate.metrics
+
+
+def _warn_of_no_update(round: int, *, moved: bool, anyone: bool) -> None:
+    outcome = "added only noise to the model" if moved else "left the model as it was"
+    cause = "Every client was empty or had a non-finite update: look for NaN in the data, or lower the learning rate"
+    warnings.warn(
+        f"Round {round} {outcome}. {cause if anyone else 'No client took part'}.",
+        FedloomWarning,
+        stacklevel=4,
+    )

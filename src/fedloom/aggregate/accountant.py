@@ -1,0 +1,60 @@
+"""Privacy spent, by dp-accounting's Rényi accountant, for adding or removing one client."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fedloom.errors import SettingError
+from fedloom.extras import require
+
+
+def library() -> Any:
+    return require("dp_accounting", "privacy")
+
+
+def recorded(ledger: np.ndarray, chance: float, noise: float) -> np.ndarray:
+    """The ledger after one more round. It has a row (chance, noise multiplier, rounds) for each kind of round."""
+    same = (ledger[:, 0] == chance) & (ledger[:, 1] == noise)
+    return np.asarray(
+        ledger + np.outer(same, [0, 0, 1]) if same.any() else np.vstack([ledger, [chance, noise, 1]])
+    )
+
+
+def epsilon_of(ledger: np.ndarray, delta: float) -> float:
+    if not ledger[:, 1].all():
+        return float("inf")
+    spent = [(_one_round(chance, noise), rounds) for chance, noise, rounds in ledger.tolist()]
+    divergences = sum(rounds * accountant.rdp for accountant, rounds in spent)
+    return float(library().rdp.compute_epsilon(spent[0][0].orders, divergences, delta)[0])
+
+
+@lru_cache(maxsize=64)
+def noise_for(epsilon: float, delta: float, chance: float, rounds: int) -> float:
+    """The least noise multiplier that keeps so many rounds within `epsilon`."""
+    dp = library()
+    try:
+        return float(
+            dp.calibrate_dp_mechanism(
+                dp.rdp.RdpAccountant,
+                lambda noise: dp.SelfComposedDpEvent(_event(chance, noise), rounds),
+                epsilon,
+                delta,
+                dp.LowerEndpointAndGuess(0, 1),
+                tol=1e-4,
+            )
+        )
+    except dp.mechanism_calibration.NoBracketIntervalFoundError as error:
+        raise SettingError(
+            f"No noise gives epsilon {epsilon:g} at delta {delta:g}. Raise epsilon."
+        ) from error
+
+
+@lru_cache(maxsize=64)
+def _one_round(chance: float, noise: float) -> Any:
+    # This is the slow part. Rényi divergences add up over rounds, so it is done once.
+    return library().rdp.RdpAccountant().compose(_event(chance, noise))
+
+
+def _event(chance: float, noise: float) -> Any:
+    return library().PoissonSampledDpEvent(chance, library().GaussianDpEvent(noise))

@@ -1,0 +1,102 @@
+"""Aggregators that a minority of bad clients cannot drag away. Each client has one vote, whatever its weight."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedloom.aggregate.aggregator import Aggregate, Cohort, Reply, Turn, arrays_of
+from fedloom.aggregate.stack import Replies, Stack, blocks
+from fedloom.errors import FedloomWarning, SettingError, real_number, whole_number
+from fedloom.trees import Tree, each
+
+
+@dataclass(frozen=True)
+class Median(Stack):
+    """The median of each coordinate over the clients (Yin et al., 2018)."""
+
+    def finish(self, total: Replies, turn: Turn) -> Aggregate:
+        return Aggregate(_middle(list(total.values()), (len(total) - 1) // 2), turn.state)
+
+
+@dataclass(frozen=True)
+class TrimmedMean(Stack):
+    """Each coordinate's mean without its `floor(fraction * n)` lowest and as many highest (Yin et al., 2018)."""
+
+    fraction: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fraction", real_number("fraction", self.fraction, 0, 0.5))
+
+    def finish(self, total: Replies, turn: Turn) -> Aggregate:
+        # 0.29 * 100 is a hair under 29.
+        cut = min(int(self.fraction * len(total) + 1e-9), (len(total) - 1) // 2)
+        return Aggregate(_middle(list(total.values()), cut), turn.state)
+
+
+@dataclass(frozen=True)
+class Krum(Stack):
+    """Krum (Blanchard et al., 2017), for up to `attackers` bad clients among `n >= 2 * attackers + 3`.
+
+    A client's score is the sum of the squared distances to its `n - attackers - 2` nearest neighbours. The
+    result is the mean of the `keep` clients of lowest score: Multi-Krum, if that is more than one. Their ids
+    are the metric `selected`.
+    """
+
+    attackers: int
+    keep: int = 1
+
+    def __post_init__(self) -> None:
+        whole_number("attackers", self.attackers, 0)
+        whole_number("keep", self.keep)
+
+    def check(self, cohort: Cohort) -> None:
+        if cohort.size is not None and cohort.size < self._fewest:
+            raise SettingError(f"{self._too_few(cohort.size)} Use more clients, or lower attackers or keep.")
+        super().check(cohort)
+
+    def finish(self, total: Replies, turn: Turn) -> Aggregate | None:
+        if len(total) < self._fewest:
+            message = f"Round {turn.round} left the model as it was. {self._too_few(len(total))}"
+            warnings.warn(message, FedloomWarning, stacklevel=2)
+            return None
+        # The first of each sorted row is the client itself.
+        nearest = np.sort(_squared_distances(list(total.values())))[:, 1 : len(total) - self.attackers - 1]
+        ids = list(total)
+        selected = [ids[index] for index in sorted(np.argsort(nearest.sum(1), kind="stable")[: self.keep])]
+        channels = _coordinatewise(lambda block: block.mean(0), [total[key] for key in selected])
+        return Aggregate(channels, turn.state, {"selected": selected})
+
+    @property
+    def _fewest(self) -> int:
+        return max(2 * self.attackers + 3, self.attackers + self.keep)
+
+    def _too_few(self, count: int) -> str:
+        return (
+            f"{self} needs at least {self._fewest} clients in a round (2 * attackers + 3, and attackers + keep), "
+            f"not {count}."
+        )
+
+
+def _middle(replies: Sequence[Reply], cut: int) -> dict[str, Tree]:
+    # NumPy sorts rows with vector instructions, several times faster than it partitions columns.
+    return _coordinatewise(lambda block: np.sort(block.T.copy())[:, cut : len(block) - cut].mean(1), replies)
+
+
+def _coordinatewise(function: Callable[[np.ndarray], Any], replies: Sequence[Reply]) -> dict[str, Tree]:
+    def combine(*arrays: Any) -> np.ndarray:
+        return np.concatenate([function(block) for block in blocks(arrays)]).reshape(np.shape(arrays[0]))
+
+    return {name: each(combine, *(reply[name].value for reply in replies)) for name in replies[0]}
+
+
+def _squared_distances(replies: Sequence[Reply]) -> np.ndarray:
+    products = np.zeros((len(replies), len(replies)))
+    for arrays in zip(*map(arrays_of, replies), strict=True):
+        for block in blocks(arrays):
+            wide = block.astype(np.float64)
+            products += wide @ wide.T
+    squares = products.diagonal()
+    return np.asarray(np.maximum(squares[:, None] + squares - 2 * products, 0))
