@@ -1,11 +1,13 @@
 """The training step, and the compiled loop over it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fedloom.engines.engine import Feed, Scores
+from fedloom.engines.jax.rewrites import rewritten
 from fedloom.engines.keras.net import KerasNet
 from fedloom.optim import Optimizer
 from fedloom.trees import Nest, Tree
@@ -44,12 +46,11 @@ def run_steps(
 
         def objective(parameters: Tree) -> tuple[Any, Any]:
             done = net.call(frozen | carry.buffers | parameters, carry.seeds, batch, training=True)
-            return net.objective(done, parameters, real), (
-                done.assigned,
-                done.seeds,
-                net.scores(done, training=True),
-            )
+            kept = done.assigned, done.seeds, net.scores(done, training=True)
+            return net.objective(done, parameters, real), kept
 
+        if jax.default_backend() == "cpu":
+            objective = partial(rewritten, objective, masks=bool(carry.seeds))
         gradients, (buffers, seeds, scores) = jax.grad(objective, has_aux=True)(carry.parameters)
         parameters, state = optimizer.step(gradients, carry.optimizer, carry.parameters, extras)
         moved = Carry(net.constrained(parameters), carry.buffers | buffers, seeds, state)

@@ -1,0 +1,28 @@
+"""Compiled programs, shared between engines that lower to the same computation."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedloom.engines.bounded import BoundedCache
+
+# The runs of a study build the same network again and again, and so need only trace it.
+_shared = BoundedCache(64)
+
+
+def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """`function`, compiled for arguments of these shapes and types."""
+    # A function of its own for each program, so that JAX's caches let go of it when ours do.
+    traced = jax.jit(lambda *values: function(*values), keep_unused=True).trace(*arguments)
+    lowered = traced.lower()
+    text = lowered.as_text()
+    if "callback" in text:  # The text does not say which Python function it calls.
+        return lowered.compile()
+    digest = hashlib.sha256(text.encode())
+    for constant in traced.jaxpr.consts:
+        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+    return _shared.get((digest.digest(), lowered.in_tree, lowered.out_tree), lowered.compile)
