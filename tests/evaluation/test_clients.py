@@ -106,7 +106,7 @@ def test_personal_weights_serve_evaluate_and_predict(sim):
     personal = fl.Simulation(sim.model, TRAIN, Remembering(sim.algorithm.client_optimizer))
     (kernel, bias), own = weights_of(sim.init()), np.float32([3, 0, -3])
     state = replace(sim.init(), memory={"e": {list(sim.init().weights)[1]: own}})
-    some = TEST.select("ae")
+    some = TEST.select(["a", "e"])
     expected = np.concatenate([some["a"]["x"] @ kernel + bias, some["e"]["x"] @ kernel + own])
     np.testing.assert_allclose(personal.predict(state, some), expected, atol=1e-5)
     loss = sk.log_loss(some.pooled()["y"], softmax(expected.astype(float), -1))
@@ -128,9 +128,9 @@ def test_baselines_start_alike_and_see_as_many_rows_as_the_run(sim):
 
 
 def test_mistakes_are_named(sim):
-    state, stranger = sim.init(), fl.from_clients({"a": rows(3, 0), "z": rows(3, 0, (7,))})
+    state, stranger = sim.init(), fl.from_clients({"a": rows(3, 0), "z": rows(3, 0, (3,))})
     for call, message in [
-        (lambda: sim.evaluate_clients(state, stranger), 'client "z".*label 7'),
+        (lambda: sim.evaluate_clients(state, stranger), 'client "z".*label 3'),
         (lambda: sim.evaluate_clients(state, stranger, unseen=True), '"z" is not among the training'),
         (lambda: sim.evaluate(state, stranger, fine_tune=TRAIN), '"z" is not in fine_tune'),
         (lambda: sim.evaluate(state, TEST, epochs=2), "Pass fine_tune"),

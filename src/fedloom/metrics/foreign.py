@@ -125,6 +125,7 @@ class Summed(_FromKeras):
         family = type(metric).__module__.rpartition(".")[2]
         self._is_f_score = family == "f_score_metrics"
         self._decides = family in ("accuracy_metrics", "confusion_metrics", "f_score_metrics", "iou_metrics")
+        self._weight_type = np.int32 if family == "iou_metrics" else np.float32
         kind = type(metric).__name__
         self._wants_one_hot = self._is_f_score or ("Categorical" in kind and "Sparse" not in kind)
         config = metric.get_config()
@@ -173,7 +174,7 @@ class Summed(_FromKeras):
         for start in range(0, stop, slab):
             rows = np.arange(start, start + slab)
             # Padding is copies of a real row, at weight 0.
-            real, rows = (rows < stop).astype(np.float32), np.minimum(rows, stop - 1)
+            real, rows = (rows < stop).astype(self._weight_type), np.minimum(rows, stop - 1)
             self.metric.reset_state()
             self._update(labels[rows], outputs[rows], real)
             state = [value.astype(np.float64) for value in self._read()]

@@ -46,7 +46,7 @@ class Baselines:
 
     def _grid(self) -> list[list[Any]]:
         names = [name for name, value in self.pooled["central"].items() if isinstance(value, float)]
-        return [["", *names], *([kind, *map(found.get, names)] for kind, found in self.pooled.items())]
+        return [["model", *names], *([kind, *map(found.get, names)] for kind, found in self.pooled.items())]
 
     def _note(self) -> str:
         return "\n".join(f"{kind}: {words}" for kind, words in self.budget.items())
