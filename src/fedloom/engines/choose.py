@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from fedloom import seeds
+from fedloom.engines.balance import LocallyBalanced
 from fedloom.engines.engine import Engine, RowSpec
 from fedloom.engines.global_seeds import seeded_globals
 from fedloom.engines.model import Model
@@ -12,24 +14,52 @@ from fedloom.errors import ModelError, name_of, user_code
 
 def engine_for(model: Model, seed: int, inputs: Sequence[RowSpec] | None) -> Engine:
     """`inputs` describes real rows, for a network that makes its weights when it first sees some."""
-    net = model.net
-    if not _is_keras(net):
+    engine = _framework_engine(model, seed, inputs)
+    return LocallyBalanced(engine) if model.class_weight == "local" else engine
+
+
+def _framework_engine(model: Model, seed: int, inputs: Sequence[RowSpec] | None) -> Engine:
+    net, lazy_seed = model.net, seeds.integer(seed, "lazy weights")
+    if not (_is_keras(net) or _is_torch(net)):
         with seeded_globals(seeds.integer(seed, "weights")), user_code(f"The model function {name_of(net)}"):
             net = net()
-    if not _is_keras(net):
-        raise ModelError(f"The model function {name_of(model.net)} must return a Keras 3 model, not {net!r}.")
+    # On its torch back end, a Keras model is a torch module as well.
+    if _is_keras(net):
+        return _keras_engine(model, net, inputs, lazy_seed)
+    if _is_torch(net):
+        from fedloom.engines.torch.engine import TorchEngine
 
-    backend = sys.modules["keras"].backend.backend()
-    if backend != "jax":
-        raise ModelError(
-            f'Keras is running on its "{backend}" back end, and fedloom trains on "jax". Import fedloom '
-            "before keras and tensorflow, or set the environment variable KERAS_BACKEND=jax."
-        )
-    from fedloom.engines.jax.engine import JaxEngine
+        return TorchEngine(model, net, inputs, lazy_seed)
+    raise ModelError(
+        f"The model function {name_of(model.net)} must return a Keras 3 model or a torch.nn.Module, not {net!r}."
+    )
+
+
+def _keras_engine(model: Model, net: Any, inputs: Sequence[RowSpec] | None, seed: int) -> Engine:
     from fedloom.engines.keras.net import KerasNet
 
-    return JaxEngine(KerasNet(model, net, inputs, seeds.integer(seed, "lazy weights")))
+    backend = sys.modules["keras"].backend.backend()
+    if backend == "jax":
+        from fedloom.engines.jax.engine import JaxEngine
+
+        return JaxEngine(KerasNet(model, net, inputs, seed))
+    if backend == "tensorflow":
+        from fedloom.engines.tensorflow.engine import TensorFlowEngine
+
+        return TensorFlowEngine(KerasNet(model, net, inputs, seed))
+    if backend == "torch":
+        from fedloom.engines.torch.keras_engine import KerasTorchEngine
+
+        return KerasTorchEngine(KerasNet(model, net, inputs, seed))
+    raise ModelError(
+        f'Keras is running on its "{backend}" back end, which cannot train. Set the environment variable '
+        "KERAS_BACKEND to jax, tensorflow or torch."
+    )
 
 
 def _is_keras(net: object) -> bool:
-    return "keras" in sys.modules and isinstance(net, sys.modules["keras"].Layer)
+    return isinstance(net, getattr(sys.modules.get("keras"), "Layer", ()))
+
+
+def _is_torch(net: object) -> bool:
+    return isinstance(net, getattr(sys.modules.get("torch.nn"), "Module", ()))

@@ -30,13 +30,19 @@ class Feed(NamedTuple):
     """One for each head, or none for prediction."""
     weights: Array | None
     """What each row's loss is multiplied by."""
+    real: Array | None = None
+    """(rows, positions): which are not padding, where sequences of uneven length have an output a position."""
 
     def map(self, function: Callable[[Array], Any]) -> "Feed":
-        weights = None if self.weights is None else function(self.weights)
-        return Feed(tuple(map(function, self.inputs)), tuple(map(function, self.targets)), weights)
+        weights, real = (None if each is None else function(each) for each in (self.weights, self.real))
+        return Feed(tuple(map(function, self.inputs)), tuple(map(function, self.targets)), weights, real)
 
     def columns(self) -> list[Array]:
-        return [*self.inputs, *self.targets, *([] if self.weights is None else [self.weights])]
+        return [
+            *self.inputs,
+            *self.targets,
+            *(each for each in (self.weights, self.real) if each is not None),
+        ]
 
 
 class Batches(NamedTuple):
@@ -63,13 +69,29 @@ class Scores(NamedTuple):
 
 
 def join_scores(parts: Sequence[Sequence[Scores]]) -> list[Scores]:
-    """Each head's scores for the rows of all parts, end to end."""
+    """Each head's scores for the rows of all parts, end to end.
+
+    Predictions of uneven length come as a column of objects, without their padding.
+    """
+    if parts[0][0].losses is None:
+        return [Scores(None, _join_predictions(head), None) for head in zip(*parts, strict=True)]
     if len(parts) == 1:
         return list(parts[0])
     return [
         Scores(*(None if each[0] is None else np.concatenate(each) for each in zip(*head, strict=True)))
         for head in zip(*parts, strict=True)
     ]
+
+
+def _join_predictions(parts: Sequence[Any]) -> Array:
+    if all(part.mask is None and part.outputs.shape[1:] == parts[0].outputs.shape[1:] for part in parts):
+        return np.concatenate([part.outputs for part in parts])
+    rows = (
+        np.array(row if part.mask is None else row[part.mask[index]])
+        for part in parts
+        for index, row in enumerate(part.outputs)
+    )
+    return np.fromiter(rows, object)
 
 
 class Labels(NamedTuple):
@@ -115,6 +137,8 @@ class Engine(ABC):
     """The names of the weights that the optimizers move."""
     labels: tuple[Labels, ...]
     """One for each head."""
+    compiles = True
+    """Whether each new shape of row costs a compilation."""
 
     @abstractmethod
     def output_shapes(self, inputs: tuple[RowSpec, ...]) -> tuple[tuple[int, ...], ...]:

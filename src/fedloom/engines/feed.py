@@ -1,6 +1,6 @@
 """From a client's columns to what the network takes: checked, and cast once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,8 +8,11 @@ import numpy as np
 from fedloom.data.examples import Array, Examples, as_examples, copy, count_rows
 from fedloom.engines.engine import Engine, Feed, Labels, row_specs
 from fedloom.engines.model import Head, Model
+from fedloom.engines.sequences import bucket, longest, padded, uneven_columns
 from fedloom.errors import DataError, ModelError, name_of, quoted, user_code
 from fedloom.metrics.metric import Kind
+
+_AXES = " For torch's losses over classes, a sequence's outputs are (rows, classes, positions)."
 
 
 @contextmanager
@@ -40,15 +43,30 @@ def preprocessed(model: Model, rows: Examples, where: str) -> Examples:
 
 
 def cast_inputs(model: Model, rows: Examples) -> tuple[Array, ...]:
+    if lengths := uneven_columns(model, rows, labelled=False):
+        rows, _ = padded(model, rows, lengths, longest(lengths))
     return tuple(_cast(_column(rows, name, "inputs"), name) for name in model.input_columns)
 
 
-def make_feed(engine: Engine, rows: Examples, *, labelled: bool = True, training: bool = False) -> Feed:
-    model = engine.model
+def make_feed(
+    engine: Engine, rows: Examples, *, labelled: bool = True, training: bool = False, width: int | None = None
+) -> Feed:
+    """`width` is what sequences of uneven length are padded to, if not to what suits the engine."""
+    model, real = engine.model, None
+    if lengths := uneven_columns(model, rows, labelled=labelled):
+        width = width or (bucket(longest(lengths)) if engine.compiles else longest(lengths))
+        rows, real = padded(model, rows, lengths, width)
     inputs = cast_inputs(model, rows)
     shapes = engine.output_shapes(row_specs(inputs))
+    by_position = [real is not None and len(shape) > 1 and shape[0] == width for shape in shapes]
     if not labelled:
-        return Feed(inputs, (), None)
+        return Feed(inputs, (), None, real if any(by_position) else None)
+    for head, shape, fits in zip(model.heads, shapes, by_position, strict=True):
+        if head.target in lengths and not fits:
+            raise ModelError(
+                f"{quoted(head.target)} has a label for each of {width} positions, but the model's outputs have "
+                f"shape {shape}. They need an axis of positions and one of values, even for a single value.{_AXES}"
+            )
     targets = tuple(
         _target(_column(rows, head.target, "target"), head, labels, shape)
         for head, labels, shape in zip(model.heads, engine.labels, shapes, strict=True)
@@ -56,10 +74,32 @@ def make_feed(engine: Engine, rows: Examples, *, labelled: bool = True, training
     weights = None
     if model.sample_weight is not None:
         weights = _row_weights(_column(rows, model.sample_weight, "sample_weight"), model.sample_weight)
-    if training and model.class_weight:
-        by_class = _class_weights(dict(model.class_weight), targets[0], engine.labels[0], shapes[0])
-        weights = by_class if weights is None else (by_class.T * weights.T).T
-    return Feed(inputs, targets, weights)
+    feed = Feed(
+        inputs, targets, weights, real if any(head.target in lengths for head in model.heads) else None
+    )
+    if training and isinstance(model.class_weight, Mapping) and model.class_weight:
+        return weigh(engine, feed, _class_table(model.class_weight, class_shares(engine, feed)[1]))
+    return feed
+
+
+def class_shares(engine: Engine, rows: Feed) -> tuple[Array, int]:
+    """The labels as class ids or as distributions over the classes, and the number of classes."""
+    target, outputs = rows.targets[0], engine.output_shapes(row_specs(rows.inputs))[0][-1]
+    classes = max(outputs, 2)
+    if target.dtype.kind == "i":
+        return target, classes
+    if outputs == 1 and (engine.labels[0].kind == "binary" or np.isin(target, (0, 1)).all()):
+        target = np.concatenate([1 - target, target], axis=-1)
+    if target.shape[-1] != classes or not _are_distributions(target):
+        raise ModelError("class_weight needs one class for each row. Use sample_weight for other labels.")
+    return target, classes
+
+
+def weigh(engine: Engine, rows: Feed, table: Array) -> Feed:
+    """`rows`, with their weights multiplied by the table's entry for their class."""
+    shares, table = class_shares(engine, rows)[0], table.astype(np.float32)
+    by_class = np.take(table, shares, mode="clip") if shares.dtype.kind == "i" else shares @ table
+    return rows._replace(weights=by_class if rows.weights is None else (by_class.T * rows.weights.T).T)
 
 
 def kind_of(labels: Labels, target: Array) -> Kind:
@@ -128,8 +168,11 @@ def _target(column: Array, head: Head, labels: Labels, output: tuple[int, ...]) 
     if labels.kind is not None and not like_output:
         raise ModelError(
             f"{name} has rows of shape {row}, which do not fit the model's outputs of shape {output}. "
-            "Check the last layer and the loss."
+            f"Check the last layer and the loss.{_AXES if len(output) > 1 else ''}"
         )
+    if labels.kind is None and column.dtype.kind in "iu" and not like_output and row and row == output[1:]:
+        # A loss of the user's own, over outputs that have their classes first.
+        return _cast(column, head.target)
     values = column.astype(np.float32, copy=False).reshape(len(column), *(output if like_output else row))
     if labels.kind == "classes" and not _are_distributions(values):
         raise ModelError(
@@ -163,20 +206,12 @@ def _row_weights(column: Array, name: str) -> Array:
     return column.astype(np.float32, copy=False).reshape(len(column), *_squeezed(column.shape[1:]))
 
 
-def _class_weights(given: dict[int, float], target: Array, labels: Labels, output: tuple[int, ...]) -> Array:
-    table = np.ones(max(output[-1], 2), np.float32)
-    if max(given) >= len(table):
-        raise ModelError(
-            f"class_weight names the class {max(given)}, but the model has {len(table)} classes."
-        )
+def _class_table(given: Mapping[int, float], classes: int) -> Array:
+    if max(given) >= classes:
+        raise ModelError(f"class_weight names the class {max(given)}, but the model has {classes} classes.")
+    table = np.ones(classes)
     table[list(given)] = list(given.values())
-    if target.dtype.kind == "i":
-        return np.take(table, target, mode="clip")
-    if output[-1] == 1 and (labels.kind == "binary" or np.isin(target, (0, 1)).all()):
-        target = np.concatenate([1 - target, target], axis=-1)
-    if target.shape[-1] != len(table) or not _are_distributions(target):
-        raise ModelError("class_weight needs one class for each row. Use sample_weight for other labels.")
-    return np.asarray(target @ table)
+    return table
 
 
 def _are_distributions(values: Array) -> bool:

@@ -2,10 +2,13 @@
 
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
+
+_ONE_AT_A_TIME = threading.RLock()
 
 
 @contextmanager
@@ -25,4 +28,11 @@ def seeded_globals(seed: int) -> Iterator[None]:
             key = "global_seed_generator"
             restore.callback(global_state.set_global_attribute, key, global_state.get_global_attribute(key))
             global_state.set_global_attribute(key, None)
+        yield
+
+
+@contextmanager
+def seeded_alone(seed: int) -> Iterator[None]:
+    """`seeded_globals`, for code that several threads may reach at once."""
+    with _ONE_AT_A_TIME, seeded_globals(seed):
         yield

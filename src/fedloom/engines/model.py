@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from fedloom.data.examples import Examples
 from fedloom.errors import SettingError, quoted, real_number, whole_number
@@ -34,9 +34,10 @@ class Model:
     """A network with its loss and metrics. Training never changes `net`.
 
     Args:
-        net: A Keras 3 model, or a function that builds one. A model starts from its own weights; a function
-            is called under the run's seed.
-        loss: A loss object, its name, or a function `(labels, outputs) -> a loss for each row`.
+        net: A Keras 3 model, a `torch.nn.Module`, or a function that builds one. A model starts from its own
+            weights; a function is called under the run's seed.
+        loss: A loss object, its name, or a function that gives a loss for each row, with its arguments in
+            the framework's order: `(labels, outputs)` for Keras, and `(outputs, labels)` for torch.
         metrics: Names, Keras metric objects, or functions `(labels, outputs) -> values`.
         inputs: The column that the network is called on; or a list or dict of columns, for several inputs.
         target: The column of labels; or a list or dict of columns, one for each output. `loss`,
@@ -44,6 +45,7 @@ class Model:
         preprocess: A fixed function `batch -> batch` that treats each row by itself. It runs after the
             transforms, and in evaluation and prediction too.
         class_weight: What each class id's loss is multiplied by in training; 1 where it is left out.
+            `"local"` balances each client's classes by its own counts.
         sample_weight: A column that each row's loss is multiplied by.
         loss_weights: What each output's loss is multiplied by.
     """
@@ -55,7 +57,7 @@ class Model:
     inputs: Columns = "x"
     target: Columns = "y"
     preprocess: Callable[[Examples], Examples] | None = None
-    class_weight: Mapping[int, float] | None = None
+    class_weight: Mapping[int, float] | Literal["local"] | None = None
     sample_weight: str | None = None
     loss_weights: Sequence[float] | Mapping[str, float] | None = None
     heads: tuple[Head, ...] = field(init=False, repr=False)
@@ -114,11 +116,16 @@ class Model:
             return parts.get(key, default)
         raise SettingError(f"{argument} must have one entry for each of target={self.target!r}, in its form.")
 
-    def _check_class_weight(self, weights: Mapping[int, float]) -> None:
+    def _check_class_weight(self, weights: Mapping[int, float] | str) -> None:
         if len(self.heads) > 1:
             raise SettingError("class_weight needs a model with one output. Use sample_weight for several.")
+        if isinstance(weights, str) and weights == "local":
+            return
         if not isinstance(weights, Mapping):
-            raise SettingError(f"class_weight must be a dict from class id to weight, not {weights!r}.")
+            raise SettingError(
+                f'class_weight must be a dict from class id to weight, or "local", not {weights!r}. '
+                "To balance by all clients' counts, pass fl.pooled_class_weights(clients)."
+            )
         for label, weight in weights.items():
             whole_number("Each key of class_weight", label, 0)
             real_number(f"class_weight[{label}]", weight)

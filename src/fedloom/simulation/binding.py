@@ -7,6 +7,7 @@ from fedloom.engines.choose import engine_for
 from fedloom.engines.engine import Engine, row_specs
 from fedloom.engines.feed import cast_inputs, count_classes, make_feed, naming, preprocessed
 from fedloom.engines.model import Model
+from fedloom.engines.sequences import uneven_columns
 from fedloom.simulation import preflight
 
 Part: TypeAlias = tuple[str, Examples]
@@ -19,7 +20,7 @@ class Binding:
     def __init__(self, model: Model, seed: int) -> None:
         self._model, self._seed = model, seed
         self._engine: Engine | None = None
-        self.checked = False
+        self.checked = self._padding_checked = False
         self.num_classes: int | None = None
 
     @property
@@ -37,6 +38,9 @@ class Binding:
                 inputs = row_specs(cast_inputs(self._model, rows))
                 self._engine = preflight.trainable(engine_for(self._model, self._seed, inputs))
             feed = make_feed(self._engine, rows, training=not self.checked)
+            if not self._padding_checked and uneven_columns(self._model, rows):
+                preflight.check_padding(self._engine, rows)
+                self._padding_checked = True
             if not self.checked:
                 preflight.check_batch(self._engine, feed)
                 self.checked, self.num_classes = True, count_classes(self._engine, feed)

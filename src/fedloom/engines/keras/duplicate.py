@@ -5,13 +5,14 @@ Keras's own copies go through `get_config`, which many users' layers lack or fil
 
 import copy
 import sys
-import types
 from typing import Any
 
 import keras
 from keras.src.models.functional import Functional
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils.tracking import DotNotTrackScope
+
+from fedloom.engines.closures import rebound
 
 # What ties a layer to the graphs that it was called in, and a model to `compile` and `fit`.
 _AFRESH: dict[str, Any] = {
@@ -49,23 +50,6 @@ def _copy_attributes(layer: Any, memo: dict[int, Any]) -> None:
             memo.setdefault(id(value), value)
     with DotNotTrackScope():
         attributes = copy.deepcopy(attributes, memo)
-    vars(twin).update({name: _rebound(value, memo) for name, value in attributes.items()})
+    vars(twin).update({name: rebound(value, memo) for name, value in attributes.items()})
     tracker = twin._tracker
     tracker.stored_ids = {name: set(map(id, store)) for name, (_, store) in tracker.config.items()}
-
-
-def _rebound(value: Any, memo: dict[int, Any]) -> Any:
-    """A function that closes over the original's layers, made to close over the copy's."""
-    if isinstance(value, types.MethodType) and id(value.__self__) in memo:
-        return types.MethodType(value.__func__, memo[id(value.__self__)])
-    if not isinstance(value, types.FunctionType) or not value.__closure__:
-        return memo.get(id(value), value)
-    cells = tuple(types.CellType(_enclosed(cell.cell_contents, memo)) for cell in value.__closure__)
-    twin = types.FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
-    twin.__kwdefaults__ = value.__kwdefaults__
-    vars(twin).update(vars(value))
-    return twin
-
-
-def _enclosed(value: Any, memo: dict[int, Any]) -> Any:
-    return value if isinstance(value, types.FunctionType) else _rebound(value, memo)

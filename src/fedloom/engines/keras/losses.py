@@ -47,23 +47,23 @@ class Loss:
         self._reduction = loss.reduction if is_plain else "sum_over_batch_size"
         self.labels = _labels_of(loss)
 
-    def by_row(self, target: Any, output: Any, weights: Any) -> RowLoss:
-        mask = get_keras_mask(output)
+    def by_row(self, target: Any, output: Any, weights: Any, real: Any = None) -> RowLoss:
+        """`real` marks the positions that are not padding, for labels of uneven length."""
+        mask = _both(get_keras_mask(output), real)
         output = ops.cast(output, "float32") if output.dtype != "float32" else output
         if self.labels.kind == "classes" and len(target.shape) == len(output.shape):
             # Soft labels, as MixUp makes them.
             values = keras.losses.categorical_crossentropy(target, output, from_logits=self.labels.logits)
         else:
             values = ops.convert_to_tensor(self._call(ops.cast(target, "float32"), output))
-        if (own := get_keras_mask(values)) is not None:
-            mask = own if mask is None else ops.logical_and(mask, own)
+        mask = _both(mask, get_keras_mask(values))
         if not len(values.shape):
             values = ops.broadcast_to(values, ops.shape(output)[:1])
-        if values.shape[0] != output.shape[0]:
+        if None not in (values.shape[0], output.shape[0]) and values.shape[0] != output.shape[0]:
             raise ModelError(f"the loss must give one value a row, or one in all, not shape {values.shape}.")
 
         counts = ops.ones_like(values)
-        if mask is not None and tuple(mask.shape) == tuple(values.shape)[: len(mask.shape)]:
+        if mask is not None and _leads(mask, values):
             counts = counts * _spread(ops.cast(mask, values.dtype), values)
             values = ops.where(counts > 0, values, 0)
         else:
@@ -74,10 +74,10 @@ class Loss:
             values = values * _spread(weights, values)
             if self._reduction == "mean_with_sample_weight":
                 counts = counts * _spread(weights, values)
-        share = math.prod(values.shape[1 if mask is None else len(mask.shape) :])
+        share = math.prod(ops.shape(values)[1 if mask is None else len(mask.shape) :])
         if positions := tuple(range(1, len(values.shape))):
             values, counts = ops.sum(values, positions), ops.sum(counts, positions)
-        return RowLoss(values, counts, mask, values / share)
+        return RowLoss(values, counts, mask, values / ops.cast(share, values.dtype))
 
     def reduced(self, loss: RowLoss, real: Any = None) -> Any:
         """What the gradient is taken of. `real` is 1 for a true row and 0 for padding."""
@@ -87,6 +87,18 @@ class Loss:
         if self._reduction in ("sum", "none", None):
             return ops.sum(totals)
         return ops.divide_no_nan(ops.sum(totals), ops.sum(counts))
+
+
+def _both(mask: Any, other: Any) -> Any:
+    if mask is None or other is None:
+        return other if mask is None else mask
+    return ops.logical_and(mask, other)
+
+
+def _leads(mask: Any, values: Any) -> bool:
+    """Whether the mask has the first axes of the values. TensorFlow gives None for a size that it cannot tell."""
+    sizes = zip(mask.shape, values.shape, strict=False)
+    return len(mask.shape) <= len(values.shape) and all(a is None or b is None or a == b for a, b in sizes)
 
 
 def _spread(leading: Any, values: Any) -> Any:

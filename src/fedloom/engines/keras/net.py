@@ -1,21 +1,22 @@
 """A Keras network as a pure function of its variables."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
+from fedloom.engines.calling import by_head, explaining_loss, explaining_model, positions_of
 from fedloom.engines.engine import Feed, Labels, RowSpec, Scores
 from fedloom.engines.global_seeds import seeded_globals
 from fedloom.engines.keras.duplicate import duplicate
 from fedloom.engines.keras.losses import Loss, RowLoss
 from fedloom.engines.keras.names import named_weights
 from fedloom.engines.model import Model
-from fedloom.errors import FedloomError, FedloomWarning, ModelError, quoted
+from fedloom.errors import FedloomWarning, ModelError
 from fedloom.trees import Tree, read_only
 
 
@@ -29,6 +30,8 @@ class Pass(NamedTuple):
     assigned: Tree
     """The buffers that the call changed."""
     seeds: list[Any]
+    real: Any = None
+    """As `Feed.real`."""
 
 
 class KerasNet:
@@ -77,13 +80,13 @@ class KerasNet:
             with self._explained([(column.shape[1:], column.dtype) for column in rows.inputs]):
                 outputs = self._by_head(self.net(self.model.arrange(rows.inputs), training=training))
             losses = [
-                self._loss(loss, target, output, rows.weights)
+                self._loss(loss, target, output, rows)
                 for loss, target, output in zip(self.losses, rows.targets, outputs, strict=False)
             ]
         after = {name: scope.get_current_value(variable) for name, variable in self.weights.items()}
         assigned = {n: v for n, v in after.items() if v is not before[n] and n not in self.parameters}
         seeds = [scope.get_current_value(variable) for variable in self.seeds]
-        return Pass(outputs, losses, list(scope.losses), assigned, seeds)
+        return Pass(outputs, losses, list(scope.losses), assigned, seeds, rows.real)
 
     def objective(self, done: Pass, parameters: Tree, real: Any) -> Any:
         """The loss with its penalties, as `fit` takes it. `real` is 0 for a row of padding, or None."""
@@ -101,7 +104,11 @@ class KerasNet:
         scores = []
         for index, (head, output) in enumerate(zip(self.model.heads, done.outputs, strict=True)):
             kept = ops.cast(output, "float32") if head.metrics or not training else None
-            loss = done.losses[index] if done.losses else RowLoss(None, None, None, None)
+            loss = (
+                done.losses[index]
+                if done.losses
+                else RowLoss(None, None, positions_of(output, done.real), None)
+            )
             scores.append(Scores(loss.reported, kept, loss.mask))
         return scores
 
@@ -126,49 +133,17 @@ class KerasNet:
             self.net(self.model.arrange(tensors), training=True)
 
     def _by_head(self, outputs: Any) -> list[Any]:
-        keys = [head.key for head in self.model.heads]
-        if isinstance(outputs, list | tuple):
-            names = getattr(self.net, "output_names", ()) if isinstance(keys[0], str) else range(len(outputs))
-            outputs = dict(zip(names or range(len(outputs)), outputs, strict=True))
-        found = dict(outputs) if isinstance(outputs, Mapping) else {None: outputs}
-        if len(found) == len(keys) == 1:
-            found = dict(zip(keys, found.values(), strict=True))
-        if not found.keys() >= set(keys):
-            raise ModelError(
-                f"the model's outputs are {list(found)}, but target={self.model.target!r}. "
-                "Give target a column for each output, as a list or a dict."
-            )
+        found = by_head(self.model, outputs, getattr(self.net, "output_names", None) or ())
         # With one number a row, Keras's losses would average over the batch in place of the row.
-        return [found[key] if len(found[key].shape) > 1 else ops.expand_dims(found[key], -1) for key in keys]
+        return [output if len(output.shape) > 1 else ops.expand_dims(output, -1) for output in found]
 
-    def _loss(self, loss: Loss, target: Any, output: Any, weights: Any) -> RowLoss:
-        try:
-            return loss.by_row(target, output, weights)
-        except FedloomError:
-            raise
-        except Exception as error:
-            raise ModelError(
-                f"the loss failed on labels of shape {target.shape} and outputs of shape {output.shape}, "
-                f"with {type(error).__name__}: {error}"
-            ) from error
+    def _loss(self, loss: Loss, target: Any, output: Any, rows: Feed) -> RowLoss:
+        with explaining_loss(target, output):
+            return loss.by_row(target, output, rows.weights, positions_of(output, rows.real))
 
-    @contextmanager
-    def _explained(self, inputs: Sequence[RowSpec]) -> Iterator[None]:
-        try:
-            yield
-        except FedloomError:
-            raise
-        except Exception as error:
-            given = ", ".join(
-                f"{quoted(name)} with rows of shape {tuple(shape)}"
-                for name, (shape, _) in zip(self.model.input_columns, inputs, strict=True)
-            )
-            declared = [tuple(tensor.shape[1:]) for tensor in getattr(self.net, "inputs", None) or ()]
-            takes = f", and it takes {', '.join(map(str, declared))}" if declared else ""
-            raise ModelError(
-                f"the model failed on {given}{takes}. If the shape is the cause, change the model's input, or "
-                f"reshape with fl.Model(..., preprocess=...). {type(error).__name__}: {error}"
-            ) from error
+    def _explained(self, inputs: Sequence[RowSpec]) -> AbstractContextManager[None]:
+        declared = [tuple(tensor.shape[1:]) for tensor in getattr(self.net, "inputs", None) or ()]
+        return explaining_model(self.model, [shape for shape, _ in inputs], declared)
 
 
 def _last_activation(layer: Any) -> str | None:

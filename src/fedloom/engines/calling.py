@@ -1,0 +1,63 @@
+"""Calling a network of any framework: which output is which head's, and what to say when it fails."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from fedloom.engines.model import Model
+from fedloom.errors import FedloomError, ModelError, quoted
+
+
+def by_head(model: Model, outputs: Any, names: Sequence[str] = ()) -> list[Any]:
+    """One output for each head. `names` are those of outputs that come as a list."""
+    keys = [head.key for head in model.heads]
+    if isinstance(outputs, list | tuple):
+        named = names and isinstance(keys[0], str)
+        outputs = dict(zip(names if named else range(len(outputs)), outputs, strict=True))
+    found = dict(outputs) if isinstance(outputs, Mapping) else {None: outputs}
+    if len(found) == len(keys) == 1:
+        return list(found.values())
+    if not found.keys() >= set(keys):
+        raise ModelError(
+            f"the model's outputs are {list(found)}, but target={model.target!r}. "
+            "Give target a column for each output, as a list or a dict."
+        )
+    return [found[key] for key in keys]
+
+
+def positions_of(output: Any, real: Any) -> Any:
+    """`Feed.real` if this output has a value for each position, and otherwise None."""
+    if real is None or len(output.shape) < 3 or output.shape[1] not in (None, real.shape[1]):
+        return None
+    return real
+
+
+@contextmanager
+def explaining_model(model: Model, shapes: Sequence[Any], declared: Sequence[Any] = ()) -> Iterator[None]:
+    try:
+        yield
+    except FedloomError:
+        raise
+    except Exception as error:
+        given = ", ".join(
+            f"{quoted(name)} with rows of shape {tuple(shape)}"
+            for name, shape in zip(model.input_columns, shapes, strict=True)
+        )
+        takes = f", and it takes {', '.join(map(str, declared))}" if declared else ""
+        raise ModelError(
+            f"the model failed on {given}{takes}. If the shape is the cause, change the model's input, or "
+            f"reshape with fl.Model(..., preprocess=...). {type(error).__name__}: {error}"
+        ) from error
+
+
+@contextmanager
+def explaining_loss(target: Any, output: Any) -> Iterator[None]:
+    try:
+        yield
+    except FedloomError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"the loss failed on labels of shape {tuple(target.shape)} and outputs of shape "
+            f"{tuple(output.shape)}, with {type(error).__name__}: {error}"
+        ) from error

@@ -1,0 +1,114 @@
+"""Train and evaluate a Keras network on TensorFlow."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedloom.engines.bounded import BoundedCache
+from fedloom.engines.engine import Engine, Feed, Job, RowSpec, Scores, row_specs
+from fedloom.engines.keras.net import KerasNet
+from fedloom.engines.placing import Placer
+from fedloom.engines.tensorflow.steps import Carry, leaves, refilled, run_steps, take_step
+from fedloom.optim import Optimizer
+from fedloom.trees import Tree, map_leaves
+
+
+class TensorFlowEngine(Engine):
+    """One call of one graph takes all of a client's steps. Its row counts are left open, so nothing is padded."""
+
+    def __init__(self, net: KerasNet) -> None:
+        self._net = net
+        self.model, self.parameters = net.model, net.parameters
+        self.initial_weights = net.values()
+        self.labels = net.labels()
+        self._cache = BoundedCache()
+        self._place = Placer(tf.constant)
+
+    def output_shapes(self, inputs: tuple[RowSpec, ...]) -> tuple[tuple[int, ...], ...]:
+        def run() -> tuple[tuple[int, ...], ...]:
+            # A graph does not always know its shapes, so this is a real call.
+            rows = Feed(tuple(np.ones((2, *shape), dtype) for shape, dtype in inputs), (), None)
+            values = self._place(self.initial_weights), self._seeds(0), rows.map(tf.constant)
+            return tuple(tuple(np.shape(head.outputs)[1:]) for head in self._infer(*values))
+
+        return self._cache.get(("outputs", inputs), run)
+
+    def train_client(self, job: Job, optimizer: Optimizer) -> Tree:
+        frozen = self._place(job.weights)
+        extras = map_leaves(_tensor, job.extras)
+        form = tuple(extras), tuple((leaf.shape, leaf.dtype) for leaf in leaves(extras))
+        carry = None
+        for batches in job.batches:
+            rows = batches.rows
+            if carry is None:
+                parameters = {name: frozen.pop(name) for name in self.parameters}
+                buffers = {name: frozen.pop(name) for name in self._buffers(rows)}
+                carry = Carry(parameters, buffers, self._seeds(job.seed), optimizer.init(parameters))
+            order, lengths = (tf.constant(each.astype(np.int32)) for each in (batches.order, batches.lengths))
+            key = "train", _signature(rows), id(optimizer), form
+            run = partial(self._run_steps, optimizer)
+            carry, scores = self._call(key, run, (carry, frozen, extras), (rows, order, lengths))
+            job.record(batches, [head.map(np.asarray) for head in scores])
+        assert carry is not None, "a job has at least one batch"
+        return {name: np.asarray(array) for name, array in (carry.parameters | carry.buffers).items()}
+
+    def evaluate(self, weights: Tree, rows: Feed, seed: int) -> list[Scores]:
+        fixed = self._place(weights), self._seeds(seed)
+        return [head.map(np.asarray) for head in self._call(_signature(rows), self._infer, fixed, (rows,))]
+
+    def export(self, weights: Tree) -> Any:
+        return self._net.export(weights)
+
+    def _run_steps(self, optimizer: Optimizer, *arguments: Any) -> tuple[Carry, list[Scores]]:
+        return run_steps(partial(take_step, self._net, optimizer), *arguments)
+
+    def _infer(self, weights: Tree, seeds: list[Any], rows: Feed) -> list[Scores]:
+        return self._net.scores(self._net.call(weights, seeds, rows, training=False), training=False)
+
+    def _seeds(self, seed: int) -> list[Any]:
+        return list(map(tf.constant, self._net.seed_states(seed)))
+
+    def _buffers(self, rows: Feed) -> tuple[str, ...]:
+        """The weights that a training call assigns to."""
+
+        def trace() -> tuple[str, ...]:
+            call = partial(self._net.call, training=True)
+            fixed = self._place(self.initial_weights), self._seeds(0)
+            return tuple(_Graph(lambda *values: call(*values).assigned, fixed, (rows,)).form)
+
+        return self._cache.get(("buffers", _signature(rows)), trace)
+
+    def _call(self, key: Hashable, function: Callable[..., Any], fixed: Any, by_row: Any) -> Any:
+        graph = self._cache.get(key, lambda: _Graph(function, fixed, by_row))
+        return graph(fixed, by_row)
+
+
+class _Graph:
+    """`function(*fixed, *by_row)`, traced once. The arrays of `by_row` may later have any length."""
+
+    def __init__(self, function: Callable[..., Any], fixed: Any, by_row: Any) -> None:
+        # Held, so that an object whose id is in the cache's key stays alive.
+        self._function = function
+        specs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves(fixed)]
+        specs += [tf.TensorSpec((None, *leaf.shape[1:]), leaf.dtype) for leaf in leaves(by_row)]
+        arguments = refilled((*fixed, *by_row), specs)
+
+        def flat(*values: Any) -> list[Any]:
+            self.form = function(*refilled(arguments, list(values)))
+            return leaves(self.form)
+
+        self._concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
+
+    def __call__(self, fixed: Any, by_row: Any) -> Any:
+        return refilled(self.form, self._concrete(*leaves(fixed), *map(tf.convert_to_tensor, leaves(by_row))))
+
+
+def _tensor(value: Any) -> Any:
+    return tf.constant(np.float32(value) if isinstance(value, float) else value)
+
+
+def _signature(rows: Feed) -> Hashable:
+    return row_specs(rows.columns()), len(rows.targets)

@@ -1,0 +1,78 @@
+"""The training step, and the graph that loops over it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from fedloom.engines.engine import Feed, Scores
+from fedloom.engines.keras.net import KerasNet
+from fedloom.optim import Optimizer
+from fedloom.trees import Nest, Tree
+
+
+class Carry(NamedTuple):
+    """What changes from step to step."""
+
+    parameters: Tree
+    buffers: Tree
+    seeds: list[Any]
+    optimizer: Nest
+
+
+Step = Callable[[Carry, Tree, Nest, Feed], tuple[Carry, list[Scores]]]
+
+
+def take_step(
+    net: KerasNet, optimizer: Optimizer, carry: Carry, frozen: Tree, extras: Nest, batch: Feed
+) -> tuple[Carry, list[Scores]]:
+    # A tape gives back dicts in sorted order, and an optimizer may count on the model's.
+    parameters = {name: carry.parameters[name] for name in net.parameters}
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(parameters)
+        done = net.call(frozen | carry.buffers | parameters, carry.seeds, batch, training=True)
+        objective = net.objective(done, parameters, None)
+    found = tape.gradient(objective, parameters, unconnected_gradients="zero")
+    gradients = {name: tf.convert_to_tensor(found[name]) for name in parameters}
+    parameters, state = optimizer.step(gradients, carry.optimizer, parameters, extras)
+    moved = Carry(net.constrained(parameters), carry.buffers | done.assigned, done.seeds, state)
+    return tf.nest.map_structure(_like, moved, carry), net.scores(done, training=True)
+
+
+def run_steps(
+    step: Step, carry: Carry, frozen: Tree, extras: Nest, rows: Feed, order: Any, lengths: Any
+) -> tuple[Carry, list[Scores]]:
+    """The carry after some `Batches`, and each head's scores, end to end."""
+    starts, count = tf.cumsum(lengths, exclusive=True), tf.size(lengths)
+    # A trace that is never run, for the form of the scores.
+    traced = tf.function(lambda: step(carry, frozen, extras, rows)[1], autograph=False)
+    shapes = traced.get_concrete_function().structured_outputs
+
+    def body(at: Any, carry: Carry, kept: list[Any]) -> tuple[Any, Carry, list[Any]]:
+        picks = tf.slice(order, [starts[at]], [lengths[at]])
+        carry, scores = step(carry, frozen, extras, rows.map(lambda column: tf.gather(column, picks)))
+        return (
+            at + 1,
+            carry,
+            [each.write(at, score) for each, score in zip(kept, leaves(scores), strict=True)],
+        )
+
+    kept = [tf.TensorArray(score.dtype, count, infer_shape=False) for score in leaves(shapes)]
+    _, carry, kept = tf.while_loop(lambda at, *_: at < count, body, (0, carry, kept), parallel_iterations=1)
+    return carry, refilled(shapes, [each.concat() for each in kept])
+
+
+def leaves(nest: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
+
+
+def refilled(nest: Any, values: list[Any]) -> Any:
+    """`nest`, with `values` in the place of its `leaves`."""
+    rest = iter(values)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(rest), nest)
+
+
+def _like(new: Any, old: Any) -> Any:
+    new = tf.cast(new, old.dtype)
+    new.set_shape(old.shape)
+    return new

@@ -1,0 +1,154 @@
+"""A torch module with its losses: how it is called on rows, and what is kept of a call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedloom.data.examples import Array
+from fedloom.engines.calling import by_head, explaining_loss, explaining_model, positions_of
+from fedloom.engines.engine import Batches, Feed, Labels, RowSpec, Scores
+from fedloom.engines.global_seeds import seeded_globals
+from fedloom.engines.model import Model
+from fedloom.engines.torch.losses import Loss
+from fedloom.engines.torch.replica import duplicate, named_tensors
+from fedloom.engines.torch.tensors import as_array, copied, viewed
+from fedloom.errors import ModelError, quoted
+from fedloom.trees import Tree, read_only
+
+Kept = list[tuple[Any, ...]]
+"""What a step keeps for each head: its loss, and its outputs if it has metrics."""
+
+_ACTIVATIONS = {nn.Linear: "linear", nn.Sigmoid: "sigmoid", nn.Softmax: "softmax"}
+
+
+class TorchNet:
+    """Holds a copy of the user's module, from which replicas are made."""
+
+    def __init__(self, model: Model, module: Any, inputs: Sequence[RowSpec] | None, seed: int) -> None:
+        self.model, self.module = model, duplicate(module)
+        self.losses = [Loss(head.loss) for head in model.heads]
+        floats = (each.dtype for each in self.module.parameters() if each.is_floating_point())
+        self._float = next(floats, torch.float32)
+        if any(map(nn.parameter.is_lazy, named_tensors(self.module).values())):
+            self._build(inputs, seed)
+        tensors = named_tensors(self.module)
+        self.parameters = tuple(name for name, each in self.module.named_parameters() if each.requires_grad)
+        self.buffers = tuple(name for name, _ in self.module.named_buffers() if name in tensors)
+
+    def values(self) -> Tree:
+        values = {}
+        for name, tensor in named_tensors(self.module).items():
+            if nn.parameter.is_lazy(tensor):
+                raise ModelError(
+                    f"The lazy weight {quoted(name)} is never used. Remove its layer, or size it."
+                )
+            if tensor.dtype == torch.bfloat16:
+                raise ModelError(f"The weight {quoted(name)} is bfloat16. Pass net.float() instead.")
+            values[name] = read_only(as_array(tensor.cpu()))
+        return values
+
+    def labels(self) -> tuple[Labels, ...]:
+        last = self.module
+        while type(last) is nn.Sequential and len(last):
+            last = last[-1]
+        activation = _ACTIVATIONS.get(type(last)) if len(self.losses) == 1 else None
+        return tuple(loss.labels._replace(activation=activation) for loss in self.losses)
+
+    def tensor(self, column: Array) -> Any:
+        """A column in the types that torch expects: indices of 64 bits, and floats like the weights."""
+        tensor = viewed(column)
+        if tensor.is_floating_point():
+            return tensor.to(self._float)
+        return tensor.long() if tensor.dtype in (torch.int16, torch.int32) else tensor
+
+    def call(self, module: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
+        """Each head's output. A list of inputs is passed by position, and a dict by name."""
+        with explaining_model(self.model, [each.shape[1:] for each in inputs]):
+            by_name = isinstance(self.model.inputs, Mapping)
+            outputs = by_head(
+                self.model, module(**self.model.arrange(inputs)) if by_name else module(*inputs)
+            )
+            for output in outputs:
+                if output.shape[:1] != inputs[0].shape[:1]:
+                    raise ModelError(
+                        f"the model gave outputs of shape {tuple(output.shape)} for {len(inputs[0])} rows. "
+                        "Rows must come first: for a recurrent layer, set batch_first=True."
+                    )
+        return outputs
+
+    def call_twice(self, module: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
+        """`call` on a single row, given twice: BatchNorm refuses one row, and `squeeze()` loses its axis."""
+        return [output[:1] for output in self.call(module, [torch.cat([each, each]) for each in inputs])]
+
+    def call_on_filler(self, module: Any, inputs: Sequence[RowSpec]) -> list[Any]:
+        """`call` on rows of ones, which are good ids and lengths too; or of zeros, if those fail."""
+        with torch.no_grad():
+            try:
+                return self.call(module, [self.tensor(np.ones((2, *shape), kind)) for shape, kind in inputs])
+            except ModelError:
+                return self.call(module, [self.tensor(np.zeros((2, *shape), kind)) for shape, kind in inputs])
+
+    def objective(self, outputs: Sequence[Any], rows: Feed) -> tuple[Any, Kept]:
+        total, kept = None, []
+        for head, loss, output, target in zip(
+            self.model.heads, self.losses, outputs, rows.targets, strict=True
+        ):
+            with explaining_loss(target, output):
+                real = None if rows.real is None else positions_of(loss.facing(output), rows.real)
+                value = loss.reduced(output, target, rows.weights, real)
+                reported = loss.in_training(output, target, rows.weights, real, value).detach()
+            kept.append((reported, loss.facing(output.detach()).clone()) if head.metrics else (reported,))
+            value = value if head.loss_weight == 1 else head.loss_weight * value
+            total = value if total is None else total + value
+        return total, kept
+
+    def training_scores(self, batches: Batches, steps: Sequence[Sequence[Any]]) -> list[Scores]:
+        """From each head's `Kept`, as arrays over all the steps."""
+        scores, rows = [], batches.rows
+        for loss, target, (means, *outputs) in zip(self.losses, rows.targets, steps, strict=True):
+            losses, mask = np.repeat(means, batches.lengths), self._mask(loss, target, rows.real)
+            if mask is not None:
+                mask = mask[batches.order]
+                counts = mask.reshape(len(mask), -1).sum(1)
+                losses = np.where(counts > 0, losses, 0) * counts
+            scores.append(Scores(losses, outputs[0] if outputs else None, mask))
+        return scores
+
+    def scores(self, outputs: Sequence[Any], rows: Feed) -> list[Scores]:
+        """Of one call in inference mode. Predictions keep the network's own axes, unless they are padded."""
+        scores, given = [], rows.map(self.tensor)
+        for index, (loss, output) in enumerate(zip(self.losses, outputs, strict=True)):
+            facing, real = as_array(loss.facing(output).float()), positions_of(loss.facing(output), rows.real)
+            if not rows.targets:
+                own_axes = real is None and output.ndim > 2
+                scores.append(Scores(None, as_array(output.float()) if own_axes else facing, real))
+                continue
+            target = given.targets[index]
+            with explaining_loss(target, output):
+                losses = loss.by_row(output, target, given.weights, None if real is None else given.real)
+            scores.append(Scores(as_array(losses), facing, self._mask(loss, rows.targets[index], real)))
+        return scores
+
+    def export(self, weights: Tree) -> Any:
+        twin = duplicate(self.module)
+        for name, tensor in named_tensors(twin).items():
+            tensor.data = copied(weights[name]).to(tensor.device)
+        return twin
+
+    def _mask(self, loss: Loss, target: Array, real: Array | None) -> Any:
+        return loss.mask(target, positions_of(target[..., None], real))
+
+    def _build(self, inputs: Sequence[RowSpec] | None, seed: int) -> None:
+        if inputs is None:
+            raise ModelError(
+                "The model has lazy layers, and the simulation has no clients to build them on. "
+                "Call it once on a batch."
+            )
+        modes = [(part, part.training) for part in self.module.modules()]
+        with seeded_globals(seed):
+            self.call_on_filler(self.module.eval(), inputs)
+        for part, training in modes:
+            part.training = training
