@@ -1,1 +1,70 @@
 """The `fedloom` command: arguments in, text out."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from fedloom.cli.data import convert, inspect
+from fedloom.cli.demo import demo
+from fedloom.cli.experiments import export, run, study
+from fedloom.cli.init import init
+from fedloom.errors import FedloomError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"fedloom {version('fedloom')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Simulate federated learning on your own model and your own clients' data."""
+
+
+def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
+    """What the user can mend ends in one message and exit code 1, and Ctrl-C in 130."""
+
+    @functools.wraps(command)
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = _once_each()
+                command(*args, **kwargs)
+        except (FedloomError, OSError) as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            typer.echo("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]), err=True)
+            raise typer.Exit(1) from error
+        except KeyboardInterrupt as stop:
+            typer.echo(" ".join(["Stopped.", *getattr(stop, "__notes__", ())]), err=True)
+            raise typer.Exit(130) from None
+
+    return guarded
+
+
+def _once_each() -> Callable[..., None]:
+    """Shows a warning without the line of fedloom's source that raised it."""
+    shown = set()
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            typer.echo(f"Warning: {message}", err=True)
+
+    return show
+
+
+for _command in (demo, init, run, study, export, inspect, convert):
+    app.command()(_without_traceback(_command))

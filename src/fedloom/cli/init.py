@@ -1,0 +1,90 @@
+"""`fedloom init`: an experiment file to start from."""
+
+import json
+import os
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Annotated
+
+import typer
+
+from fedloom.errors import SettingError, quoted
+
+_READERS = {
+    "table": ("from_table", "source"),
+    "images": ("from_image_folder", "path"),
+    "files": ("from_files", "files"),
+    "format": ("load", "path"),
+}
+_SAMPLE = """type = "fashion_mnist_sample"  # it comes with its own test rows
+# For your own table, write these lines instead; or see `fedloom init --help`.
+# type = "from_table"
+# source = "patients.csv"
+# label = "diagnosis"
+# test = 0.2"""
+_DEALT = """[partition]  # how the rows are dealt out to clients; see fl.partition
+type = "IID"
+num_clients = {count}
+# For label skew: type = "Dirichlet", with alpha = 0.1 (strong) to 100 (slight)."""
+_OWN_CLIENTS = "# The data has clients of its own. A [partition] table would deal the rows out afresh."
+
+
+def init(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The file to write.")] = Path(
+        "experiment.toml"
+    ),
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Your table, folder of images, or store.")
+    ] = None,
+    label: Annotated[str | None, typer.Option(help="The table's column to predict.")] = None,
+    client: Annotated[
+        str | None, typer.Option(help="The table's column that names each row's client.")
+    ] = None,
+) -> None:
+    """Write a commented experiment file that runs as it is."""
+    file = file.expanduser()
+    if file.exists():
+        raise SettingError(f"{quoted(file)} is there already, and was left alone. Name another file.")
+    if data is not None:
+        tables = _tables_for(data, file.absolute().parent, label, client)
+    elif label or client:
+        raise SettingError("--label and --client name columns of a table. Give it with --data.")
+    else:
+        tables = {"data": _SAMPLE, "partition": _DEALT.format(count=10), "model": "MLP", "step": '"Flip"'}
+    text = Template((files("fedloom.cli") / "experiment.toml").read_text("utf-8")).substitute(tables)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text, "utf-8")
+    typer.echo(f"Wrote {quoted(file)}. Next: fedloom run {quoted(file)}")
+
+
+def _tables_for(data: str, folder: Path, label: str | None, client: str | None) -> dict[str, str]:
+    from fedloom.cli.sources import kind_of, open_source
+
+    kind = kind_of(data)
+    if kind == "table" and label is None:
+        raise SettingError("Name the table's column to predict with --label.")
+    keys: dict[str, object] = {"type": _READERS[kind][0], _READERS[kind][1]: _seen_from(folder, data)}
+    size = 64 if kind == "images" else None
+    clients = open_source(data, kind, label=label, client=client, size=size)
+    for name, column in ("label", label), ("client", client):
+        if column is not None:
+            keys[name] = int(column) if column.removeprefix("-").isdecimal() else column
+    lines = [f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in keys.items()]
+    lines += [f"size = {size}  # every image is stretched to this side"] * (size is not None)
+    lines.append("test = 0.2  # a fraction to hold out, or the path of test data")
+    dealt = _DEALT.format(count=max(1, min(10, sum(clients.sizes().values()) // 20)))
+    return {
+        "data": "\n".join(lines),
+        "partition": _OWN_CLIENTS if len(clients) > 1 else dealt,
+        "model": "CNN" if kind == "images" else "MLP",
+        "step": '"Flip"' if kind == "images" else '"MixUp"',
+    }
+
+
+def _seen_from(folder: Path, data: str) -> str:
+    path = Path(data).expanduser()
+    try:
+        return path.as_posix() if path.is_absolute() else Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:  # They are on different drives.
+        return path.absolute().as_posix()

@@ -1,0 +1,32 @@
+"""From data to a result in one call: experiments, paired studies, and the files that describe them."""
+
+from fedloom.experiments.experiment import Experiment
+from fedloom.experiments.file import load_experiment, load_study
+from fedloom.experiments.gains import Gain
+from fedloom.experiments.networks import CNN, MLP, Linear
+from fedloom.experiments.outcome import Outcome, read_outcome
+from fedloom.experiments.pool import Pool
+from fedloom.experiments.predictor import Predictor
+from fedloom.experiments.results import StudyResult, StudyRun, read_study
+from fedloom.experiments.study import Study
+from fedloom.experiments.task import AutoModel, Task
+
+__all__ = [
+    "CNN",
+    "MLP",
+    "AutoModel",
+    "Experiment",
+    "Gain",
+    "Linear",
+    "Outcome",
+    "Pool",
+    "Predictor",
+    "Study",
+    "StudyResult",
+    "StudyRun",
+    "Task",
+    "load_experiment",
+    "load_study",
+    "read_outcome",
+    "read_study",
+]

@@ -1,0 +1,96 @@
+"""What a `type` can name: whatever a room makes public, or the user's own code."""
+
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import fedloom
+from fedloom.errors import SettingError, quoted, user_code
+from fedloom.experiments.names import unknown
+from fedloom.experiments.networks import NETWORKS
+from fedloom.simulation.folder.fingerprints import digest
+
+ROOMS = (
+    "partition",
+    "algorithms",
+    "optim",
+    "aggregate",
+    "augment",
+    "metrics",
+    "simulation.sampling",
+    "simulation.conditions",
+)
+_READERS = ("from_table", "from_image_folder", "from_files", "load")
+_CODE = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
+
+
+def catalogue(rooms: Iterable[str]) -> dict[str, Callable[..., Any]]:
+    """By name. Of two with one name, the earlier room's counts."""
+    found: dict[str, Any] = {}
+    for room in rooms:
+        found |= {name: maker for name, maker in _public(room).items() if name not in found}
+    return found
+
+
+def _public(room: str) -> dict[str, Any]:
+    if room == "networks":
+        return {network.__name__: network for network in NETWORKS}
+    if room == "data":
+        return {name: getattr(fedloom, name) for name in _READERS} | _public("datasets")
+    if room == "losses":
+        return {
+            name: each for name, each in vars(import_module("keras").losses).items() if inspect.isclass(each)
+        }
+    module = import_module(f"fedloom.{room}")
+    return {name: getattr(module, name) for name in module.__all__ if _is_maker(getattr(module, name))}
+
+
+def _is_maker(thing: Any) -> bool:
+    if not inspect.isclass(thing):
+        return inspect.isfunction(thing)
+    return not (
+        inspect.isabstract(thing) or getattr(thing, "_is_protocol", False) or issubclass(thing, tuple)
+    )
+
+
+def is_code(value: object) -> bool:
+    """Whether it has the form `file.py:name`."""
+    return isinstance(value, str) and _CODE.fullmatch(value) is not None
+
+
+def path_in(folder: Path, text: str) -> Path:
+    """A path in a file that is in `folder`, which may have been written on Windows."""
+    if re.search(r"[\x00-\x1f]", text):
+        raise SettingError(f"{quoted(text)} has an escape in it. Write a path with /, or in single quotes.")
+    return folder / Path(text.replace("\\", "/")).expanduser()
+
+
+def run_code(reference: str, folder: Path) -> Any:
+    """What `file.py:name` names. The file runs once, and may import its neighbours."""
+    file, _, name = reference.rpartition(":")
+    path = path_in(folder, file)
+    if not path.is_file():
+        raise SettingError(f"there is no file {quoted(path)}. Paths start from the experiment file's folder.")
+    # A run's manifest leaves out a module whose name begins so, and the project can then be moved.
+    key = f"_fedloom_{digest([str(path), path.read_bytes()])}"
+    if key not in sys.modules:
+        spec = importlib.util.spec_from_file_location(key, path)
+        assert spec is not None
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        sys.modules[key] = module = importlib.util.module_from_spec(spec)
+        try:
+            with user_code(quoted(path)):
+                exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[key]
+            raise
+    names = {name: each for name, each in vars(sys.modules[key]).items() if not name.startswith("__")}
+    if name not in names:
+        raise SettingError(f"in {quoted(file)} {unknown('name', name, names)}")
+    return names[name]

@@ -1,0 +1,128 @@
+"""The `[data]` table: a reader's arguments, and what to hold out."""
+
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from inspect import Parameter
+from typing import Any, Literal
+
+import numpy as np
+
+from fedloom.data.federation import Federation
+from fedloom.data.table import from_table
+from fedloom.errors import DataError, SettingError
+from fedloom.experiments.file.building import Builder, at, call
+from fedloom.experiments.file.catalogue import path_in
+from fedloom.experiments.file.text import Table
+
+_PARTS = ("test", "validation", "pool")
+_OWN = dict.fromkeys(_PARTS, float | str | dict[str, Any] | None) | {"task": Literal["classes", "quantity"]}
+_PATHS = ("source", "path", "files", "cache_dir")
+_NOT_HERE = ("partition", "like")
+_LEARNED = ("features", "categorical", "classes", "fill", "size")
+_MOST_NUMBERED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class DataReader:
+    """Reads each distinct source once, however many arms and conditions name it."""
+
+    builder: Builder
+    _read: dict[str, Any] = field(default_factory=dict)
+
+    def parts(self, table: Any) -> dict[str, Any]:
+        """`train`, and those of `test`, `validation` and `pool` that are set, as `Experiment` takes them."""
+        table = self.builder.typed(table, "data")
+        reading = {name: value for name, value in table.items() if name not in _PARTS}
+        # All keys are checked before anything is read.
+        checked = self._arguments(table, "data")[1]
+        found = self._once(reading, "data", None)
+        parts = (
+            dict(zip(("train", "test"), found, strict=True)) if isinstance(found, tuple) else {"train": found}
+        )
+        for name in _PARTS:
+            if isinstance(checked.get(name), str | dict):
+                parts[name] = self._other(reading, checked[name], f"data.{name}", parts["train"])
+            elif name in checked:
+                parts[name] = checked[name]
+        return parts
+
+    def _other(self, reading: Table, part: str | Table, key: str, train: Any) -> Any:
+        """Another file for the same reader: its path, or the keys in which it differs."""
+        first = next(iter(inspect.signature(self._arguments(reading, "data")[0]).parameters))
+        table = reading | ({first: part} if isinstance(part, str) else part)
+        try:
+            return self._once(table, key, train)
+        except DataError:
+            if table.pop("client", None) is None:
+                raise
+        return self._once(table, key, train)  # Held-out rows need not say whose they are.
+
+    def _arguments(self, table: Table, key: str) -> tuple[Callable[..., Any], dict[str, Any]]:
+        reader = self.builder.maker(table["type"], key, ["data"])
+        parameters = {n: p for n, p in inspect.signature(reader).parameters.items() if n not in _NOT_HERE}
+        if "partition" in inspect.signature(reader).parameters:
+            parameters.pop("seed", None)  # It is the partition's, which the experiment's seed decides.
+        parameters |= {
+            n: Parameter(n, Parameter.KEYWORD_ONLY, default=None, annotation=h) for n, h in _OWN.items()
+        }
+        given = {name: value for name, value in table.items() if name != "type"}
+        return reader, self.builder.arguments(given, parameters, key)
+
+    def _once(self, table: Table, key: str, like: Any) -> Any:
+        name = json.dumps([table, id(like)], sort_keys=True, default=str)
+        if name not in self._read:
+            reader, arguments = self._arguments(table, key)
+            with at(key):
+                self._read[name] = self._load(reader, arguments, like)
+        return self._read[name]
+
+    def _load(self, reader: Callable[..., Any], arguments: dict[str, Any], like: Any) -> Any:
+        task = arguments.pop("task", None)
+        arguments |= {name: self._paths(arguments[name]) for name in _PATHS if name in arguments}
+        if like is not None and "like" in inspect.signature(reader).parameters:
+            arguments = {name: each for name, each in arguments.items() if name not in _LEARNED} | {
+                "like": like
+            }
+        if reader is from_table:
+            return _table(arguments, task)
+        if task is not None:
+            raise SettingError(
+                "task is for tables. Elsewhere, whole numbers are classes and floats are quantities."
+            )
+        found = call(reader, arguments)
+        if isinstance(found, tuple) and len(found) == 2 and isinstance(found[0], np.ndarray):
+            found = {"x": found[0], "y": found[1]}
+        parts = found if isinstance(found, tuple) and len(found) == 2 and like is None else (found,)
+        if not all(isinstance(part, Federation | dict) for part in parts):
+            raise DataError(
+                "the reader must return a federation or examples, or a pair of them: train and test."
+            )
+        return found
+
+    def _paths(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self._paths, value))
+        if isinstance(value, dict):
+            return {name: self._paths(each) for name, each in value.items()}
+        return str(path_in(self.builder.folder, value)) if isinstance(value, str) else value
+
+
+def _table(arguments: dict[str, Any], task: str | None) -> Federation:
+    """Labels that are a few whole numbers become classes, and other numbers floats."""
+    if "like" not in arguments:
+        if arguments.get("label") is None:
+            raise SettingError('the key "label" is missing. Name the column to predict.')
+        # The gaps stay until the split, so that the held-out rows have no say in the means.
+        arguments = {"fill": float("nan")} | arguments
+    table: Federation = call(from_table, arguments)
+    if table.classes is not None:
+        if task == "quantity":
+            raise SettingError('task is "quantity", but the labels are classes. Mend the label column.')
+        return table
+    labels = np.unique(np.concatenate([table.peek(client_id)["y"] for client_id in table]))
+    is_few = labels.dtype.kind == "i" and len(labels) <= _MOST_NUMBERED_CLASSES
+    if "like" not in arguments and (task == "classes" or (task is None and is_few)):
+        return call(from_table, arguments | {"classes": labels.tolist()})  # type: ignore[no-any-return]
+    return table.map(lambda rows: rows | {"y": rows["y"].astype(np.float64)}).cache()

@@ -1,0 +1,194 @@
+"""A file's tables as an experiment or a study."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedloom.algorithms import Algorithm
+from fedloom.augment.schedule import schedule
+from fedloom.engines.model import Model
+from fedloom.errors import SettingError, quoted
+from fedloom.experiments.experiment import TRAINING, Experiment
+from fedloom.experiments.file.building import Builder, at, call
+from fedloom.experiments.file.catalogue import is_code
+from fedloom.experiments.file.data import DataReader
+from fedloom.experiments.file.merging import assigned, merged
+from fedloom.experiments.file.text import Table, read_assignment, read_tables
+from fedloom.experiments.names import unknown
+from fedloom.experiments.outcome import Outcome
+from fedloom.experiments.pool import Pool
+from fedloom.experiments.study import SOLE_CONDITION, Study
+from fedloom.experiments.task import AutoModel
+from fedloom.partition import Partitioner
+
+_KEYS = ("rounds", "seed", "data", "partition", "model", "algorithm", "training", "augment")
+_NEEDED = ("rounds", "data", "algorithm")
+_STUDY = {name: p for name, p in inspect.signature(Study).parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+
+def load_experiment(path: str | PathLike[str], changes: Iterable[str] = ()) -> Experiment:
+    """The experiment in a TOML file, after `changes` such as `"rounds=10"`. Code that the file names is run."""
+    with at(quoted(path)):
+        file, tables = _read(path, changes)
+        tables.pop("study", None)
+        return _experiment(file, tables, DataReader(Builder(file.parent)))
+
+
+def load_study(path: str | PathLike[str], changes: Iterable[str] = ()) -> Study:
+    """The study in a TOML file, after `changes` such as `"study.seeds=3"`. Code that the file names is run."""
+    with at(quoted(path)):
+        file, tables = _read(path, changes)
+        reader, study = DataReader(Builder(file.parent)), tables.pop("study", None)
+        if not isinstance(study, dict):
+            raise SettingError("it has no [study] table. Add one with arms, or use `fedloom run`.")
+        _check_keys(study, ["arms", "conditions", *_STUDY], "study")
+        arms = _changes(study, "arms")
+        conditions = _changes(study, "conditions") or {SOLE_CONDITION: {}}
+        settings = reader.builder.arguments(
+            {key: study[key] for key in study if key in _STUDY}, _STUDY, "study"
+        )
+        experiments: dict[str, dict[str, Experiment]] = {name: {} for name in conditions}
+        for name, condition in conditions.items():
+            for arm, change in arms.items():
+                with at(f"arm {quoted(arm)} under {quoted(name)}"):
+                    experiments[name][arm] = _experiment(
+                        file, merged(merged(tables, condition), change), reader
+                    )
+        with at("study"):
+            return Study(experiments, **settings)
+
+
+def load_recorded(outcome: Outcome) -> Experiment:
+    """The experiment that a folder records. No code that it names is run."""
+    if outcome.file is None:
+        raise SettingError(f"{quoted(outcome.folder)} was run from Python. Export it with Experiment.export.")
+    file = Path(outcome.file["path"])
+    with at(quoted(file)):
+        reader = DataReader(Builder(file.parent, may_run_code=False))
+        return _experiment(file, outcome.file["tables"] | {"seed": outcome.seed}, reader)
+
+
+def default_folder(path: Path, suffix: str = "") -> Path:
+    return path.expanduser().parent / "runs" / f"{path.stem}{suffix}"
+
+
+def _read(path: str | PathLike[str], changes: Iterable[str]) -> tuple[Path, Table]:
+    file = Path(path).expanduser().absolute()
+    tables = read_tables(file)
+    for change in [changes] if isinstance(changes, str) else changes:
+        tables = assigned(tables, *read_assignment(change))
+    _check_keys(tables, [*_KEYS, "study"], "")
+    return file, tables
+
+
+def _check_keys(table: Table, known: Sequence[str], key: str) -> None:
+    with at(key):
+        for name in table:
+            if name in TRAINING and name not in known:
+                raise SettingError(f"{quoted(name)} belongs in the table [training], as training.{name}.")
+            if name not in known:
+                raise unknown("key", name, known)
+
+
+def _changes(study: Table, kind: str) -> Mapping[str, Table]:
+    named = study.get(kind, {})
+    if not isinstance(named, dict) or not all(isinstance(each, dict) for each in named.values()):
+        raise SettingError(
+            f"study.{kind}: each must be a named table of changes, such as [study.{kind}.NAME]."
+        )
+    for name, change in named.items():
+        # A study sets the seeds.
+        _check_keys(change, [key for key in _KEYS if key != "seed"], f"study.{kind}.{quoted(name)}")
+    return named
+
+
+def _experiment(file: Path, tables: Table, reader: DataReader) -> Experiment:
+    builder = reader.builder
+    for name in _NEEDED:
+        if name not in tables:
+            raise SettingError(
+                f"the key {quoted(name)} is missing. A plain key goes above the first [table]."
+            )
+    settings = {name: builder.value(tables[name], int, name) for name in ("rounds", "seed") if name in tables}
+    settings["algorithm"] = _typed(builder, tables["algorithm"], "algorithm", "algorithms", Algorithm)
+    if tables.get("partition", "none") != "none":
+        settings["partition"] = _typed(builder, tables["partition"], "partition", "partition", Partitioner)
+    settings["training"] = builder.arguments(tables.get("training", {}), TRAINING, "training")
+    settings["model"] = _model(builder, tables.get("model", {}))
+    settings |= reader.parts(tables["data"])
+    settings["augment"] = _augment(builder, tables.get("augment", []), settings.get("pool") is not None)
+    return Experiment(**settings, file={"path": str(file), "tables": tables})
+
+
+def _typed(builder: Builder, table: Any, key: str, room: str, kind: type) -> Any:
+    if not isinstance(made := builder.make(table, key, [room]), kind):
+        raise SettingError(
+            f"{key}: it must be of fl.{room}.{kind.__name__}'s kind, not {type(made).__name__}."
+        )
+    return made
+
+
+def _model(builder: Builder, table: Any) -> Model | AutoModel:
+    """The keys are `AutoModel`'s, and those of the network that `type` names."""
+    if is_code(table) and isinstance(whole := builder.code(table, "model"), Model):
+        return whole
+    table = table if isinstance(table, dict) and "type" not in table else builder.typed(table, "model")
+    own = {name: p for name, p in inspect.signature(AutoModel).parameters.items() if name != "net"}
+    maker = builder.maker(table["type"], "model", ["networks"]) if "type" in table else None
+    parameters = inspect.signature(maker).parameters if maker else {}
+    theirs = {name: p for name, p in parameters.items() if name not in ("input_shape", "outputs")}
+    given = {name: value for name, value in table.items() if name != "type"}
+    arguments = builder.arguments(given, theirs | own, "model", ["losses"] if "loss" in given else [])
+    settings = {name: arguments.pop(name) for name in own if name in arguments}
+    with at("model"):
+        if maker is not None:
+            # The user's function is called later, under the run's seed.
+            is_built = hasattr(maker, "layers") or (
+                hasattr(maker, "state_dict") and not inspect.isclass(maker)
+            )
+            own_code = maker if is_built else partial(maker, **arguments)
+            settings["net"] = own_code if is_code(table["type"]) else call(maker, arguments)
+        return AutoModel(**settings)
+
+
+def _augment(builder: Builder, tables: Any, has_pool: bool) -> Any:
+    """The steps; or a function from the pool to them, if one needs it."""
+
+    def steps(pool: Pool) -> list[Any]:
+        listed = tables if isinstance(tables, list) else [tables]
+        made = [
+            replace(builder, pool=pool).make(each, f"augment.{i}", ["augment"])
+            for i, each in enumerate(listed)
+        ]
+        with at("augment"):
+            schedule(made)
+        return made
+
+    rehearsal = _Rehearsal(has_pool)
+    tried = steps(rehearsal)
+    return steps if rehearsal.is_used else tried
+
+
+class _Rehearsal(Pool):
+    """Stands in for the pool, so that every step's settings are checked before a GAN is trained."""
+
+    def __init__(self, has_pool: bool) -> None:
+        super().__init__({"x": np.zeros((1, 1)), "y": np.zeros(1, int)}, 0, None)
+        self._has_pool, self.is_used = has_pool, False
+
+    @property
+    def examples(self) -> Any:
+        if not self._has_pool:
+            raise SettingError("it needs a pool. Set some rows aside in [data], as in pool = 1000.")
+        self.is_used = True
+        return super().examples
+
+    def gan(self, **settings: Any) -> Any:
+        rows = self.examples["x"]
+        return lambda labels, rng: rows

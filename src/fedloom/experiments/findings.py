@@ -1,0 +1,169 @@
+"""What a finished run is asked while its model and data are still at hand."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedloom import seeds
+from fedloom.augment import Share, apply
+from fedloom.augment.schedule import schedule
+from fedloom.data.describe import Description
+from fedloom.data.examples import SYNTHETIC, Array, Examples, count_rows, real_rows
+from fedloom.data.federation import Federation
+from fedloom.data.memory import from_arrays
+from fedloom.errors import DataError, ModelError
+from fedloom.experiments.overlap import count_overlap
+from fedloom.experiments.splitting import Data, Split, count_real
+from fedloom.partition import Like
+from fedloom.simulation import Run, Simulation, State
+from fedloom.simulation.folder.fingerprints import digest
+
+_SAMPLES = 24
+_MOST_CLASSES = 1000
+
+
+def of_run(simulation: Simulation, split: Split, run: Run) -> dict[str, Any]:
+    """Most of `result.json`."""
+    clients, last = _clients(simulation), run.history[-1]
+    matrix = _confusion_matrix(simulation, run.state, split.test)
+    named = clients.classes or ()
+    classes = matrix and [named[label] if label < len(named) else str(label) for label in range(len(matrix))]
+    counted = _counted(simulation, classes)
+    client_tests = "like" if counted.labels and classes else None
+    return {
+        "seed": simulation.seed,
+        "test": _after("test_", last),
+        "validation": _after("validation_", last),
+        "classes": classes,
+        "confusion_matrix": matrix,
+        "data": {
+            "clients": counted.clients,
+            "rows": counted.rows,
+            "test_rows": count_real(split.test),
+            "validation_rows": count_real(split.validation),
+            "pool_rows": count_real(split.pool_rows),
+            "skew": counted.skew if classes else None,
+            "client_tests": "own" if isinstance(split.test, Federation) else client_tests,
+        },
+        "overlap": _overlap(simulation, split),
+        "costs": _costs(run.history),
+        "pairing": _pairing(simulation, split, run.history),
+    }
+
+
+def of_clients(simulation: Simulation, split: Split, state: State, found: dict[str, Any]) -> dict[str, Any]:
+    """`clients.json`, given what `of_run` found."""
+    counted, test = _counted(simulation, found["classes"]), split.test
+    if found["data"]["client_tests"] == "like":
+        like = Like(_clients(simulation), label=simulation.model.heads[0].target)
+        test = from_arrays(test, like, simulation.seed)
+    results = simulation.evaluate_clients(state, test) if isinstance(test, Federation) else {}
+    holdings = counted.holdings.tolist() if found["classes"] else []
+    return {
+        "ids": list(counted.sizes),
+        "sizes": list(counted.sizes.values()),
+        "label_counts": [[client, counted.labels[label], rows] for client, label, rows in holdings],
+        "results": {client_id: row for client_id, row in results.items() if row["examples"]},
+    }
+
+
+def samples(simulation: Simulation) -> dict[str, Array]:
+    """Rows of the largest client, and the same rows after augmentation, beside some that were added."""
+    clients, model = _clients(simulation), simulation.model
+    sizes = clients.sizes()
+    largest = max(sizes, key=sizes.__getitem__)
+    columns = {"x": model.input_columns[0], "y": model.heads[0].target}
+    before = clients.peek(largest)
+    if any(name not in before or before[name].dtype.kind not in "biuf" for name in columns.values()):
+        return {}
+    after = apply(
+        clients,
+        simulation.settings()["augment"],
+        simulation.seed,
+        label=columns["y"],
+        inputs=model.input_columns,
+        num_classes=simulation.binding.num_classes,
+    ).peek(largest)
+    draws = seeds.rng(simulation.seed, "samples")
+    own = draws.permutation(count_rows(before))[:_SAMPLES]
+    added = draws.permutation(np.arange(count_rows(before), count_rows(after)))[: _SAMPLES // 2]
+    shown = np.concatenate([own[: _SAMPLES - len(added)], added])
+    return (
+        {key: before[name][own] for key, name in columns.items()}
+        | {f"augmented_{key}": after[name][shown] for key, name in columns.items()}
+        | {SYNTHETIC: after[SYNTHETIC][shown]}
+    )
+
+
+def _clients(simulation: Simulation) -> Federation:
+    assert simulation.clients is not None
+    return simulation.clients
+
+
+def _after(prefix: str, record: dict[str, Any]) -> dict[str, Any] | None:
+    return {
+        key.removeprefix(prefix): value for key, value in record.items() if key.startswith(prefix)
+    } or None
+
+
+def _counted(simulation: Simulation, classes: Sequence[str] | None) -> Description:
+    # Several labels a row, as in a sequence, are not counted.
+    with suppress(DataError):
+        return _clients(simulation).describe(simulation.model.heads[0].target if classes else None)
+    return _clients(simulation).describe()
+
+
+def _confusion_matrix(simulation: Simulation, state: State, test: Data) -> list[list[int]] | None:
+    if len(simulation.model.heads) > 1 or not 0 < (simulation.binding.num_classes or 0) <= _MOST_CLASSES:
+        return None
+    model = replace(simulation.model, metrics=["confusion_matrix"])
+    counter = Simulation(model, simulation.clients, **simulation.settings() | {"augment": ()})
+    try:
+        (matrix,) = (value for key, value in counter.evaluate(state, test).items() if key.endswith("matrix"))
+    except ModelError:
+        return None
+    return list(matrix) if np.ndim(matrix) == 2 else None
+
+
+def _overlap(simulation: Simulation, split: Split) -> dict[str, int]:
+    inputs = simulation.model.input_columns
+    if inputs not in split.overlap:
+        split.overlap[inputs] = count_overlap(split.test, [split.task.rows], inputs)
+    steps = [each.step for each in schedule(simulation.settings()["augment"])]
+    pools = [split.pool_rows or {}, *(step.pool for step in steps if isinstance(step, Share))]
+    in_pool = count_overlap(split.test, pools, inputs) if any(pools) else 0
+    return {"training": split.overlap[inputs], "pool": in_pool}
+
+
+def _costs(history: list[dict[str, Any]]) -> dict[str, Any]:
+    keys = dict.fromkeys(key for record in history for key in record)
+    summed = [key for key in keys if key in ("steps", "processed", "synthetic") or "bytes" in key.split("_")]
+    spent = [record["epsilon"] for record in history if "epsilon" in record]
+    totals = {key: sum(record.get(key, 0) for record in history) for key in summed}
+    return totals | ({"epsilon": spent[-1]} if spent else {})
+
+
+def _pairing(simulation: Simulation, split: Split, history: list[dict[str, Any]]) -> dict[str, str]:
+    """Two runs are a fair pair where these agree."""
+    algorithm = simulation.algorithm
+    # Under the other weightings, a client's vote follows from the partition.
+    processed = [record["processed"] for record in history] if algorithm.weighting == "processed" else []
+    return {
+        "partition": _digest_of(_clients(simulation)),
+        "test data": _digest_of(split.test),
+        "starting weights": digest(list(simulation.init().weights.values())),
+        "cohorts": digest(
+            [[digest(list(simulation.cohort(r))), h.get("dropped", [])] for r, h in enumerate(history)]
+        ),
+        "local steps": digest([record["steps"] for record in history]),
+        "client weights": digest([algorithm.weighting, processed]),
+    }
+
+
+def _digest_of(data: Federation | Examples) -> str:
+    if isinstance(data, Federation):
+        return digest([[client_id, digest(real_rows(data.peek(client_id)))] for client_id in data])
+    return digest(data)

@@ -1,0 +1,154 @@
+"""A trained model with what it needs on new rows: the column coding, the scaling and the classes' names."""
+
+import sys
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from fedloom.data.examples import Array, Examples, as_examples, copy, count_rows, take
+from fedloom.data.federation import Federation
+from fedloom.data.images import from_image_folder
+from fedloom.data.memory import from_clients
+from fedloom.data.standardize import Standardize
+from fedloom.data.table import from_table
+from fedloom.errors import DataError, SettingError, name_of, quoted
+from fedloom.experiments import documents
+from fedloom.simulation import Simulation, State
+
+_ABOUT, _KERAS, _TORCH = "model.json", "model.keras", "model.safetensors"
+_BATCH_ROWS = 256
+
+
+def export(simulation: Simulation, state: State, folder: Path) -> None:
+    model, clients, net = simulation.model, simulation.clients, simulation.export(state)
+    if len(model.heads) > 1 or not isinstance(model.inputs, str):
+        raise SettingError("Only a model of one input and one output is exported so. Use Simulation.export.")
+    assert clients is not None
+    documents.check_ours(folder, _ABOUT, "an exported model")
+    scaling, count = model.preprocess, simulation.binding.num_classes
+    about = {
+        "input": model.inputs,
+        "classes": clients.classes or (count and list(map(str, range(count)))),
+        "logits": simulation.engine_of(state).labels[0].logits,
+        "encoding": clients.encoding,
+        "scaling": scaling.to_dict() if isinstance(scaling, Standardize) else None,
+        "preprocess": None if scaling is None or isinstance(scaling, Standardize) else name_of(scaling),
+    }
+    documents.write_json(folder / _ABOUT, "model", about)
+    if hasattr(net, "layers"):
+        (folder / _TORCH).unlink(missing_ok=True)
+        net.save(folder / _KERAS)
+    else:
+        (folder / _KERAS).unlink(missing_ok=True)
+        weights = {name: value.cpu().numpy() for name, value in net.state_dict().items()}
+        documents.write(folder / _TORCH, safetensors.numpy.save(weights))
+
+
+class Predictor:
+    """The model that `fedloom export` wrote to `folder`. No code is read from there.
+
+    Args:
+        net: For a torch model, or a Keras one with classes of your own, a built network to hold the weights.
+        preprocess: The model's own `preprocess` function, if it had one other than `Standardize`.
+
+    Attributes:
+        net: The Keras or torch network.
+        classes: The classes' names, or None if the model predicts a quantity.
+    """
+
+    def __init__(
+        self,
+        folder: str | PathLike[str],
+        *,
+        net: Any = None,
+        preprocess: Callable[[Examples], Examples] | None = None,
+    ) -> None:
+        folder = Path(folder).expanduser()
+        self._about = about = documents.read_json(folder / _ABOUT, "model")
+        if about["preprocess"] and preprocess is None:
+            raise SettingError(
+                f"The model's rows go through {quoted(about['preprocess'])}. Pass it as preprocess=."
+            )
+        self._preprocess = Standardize.from_dict(about["scaling"]) if about["scaling"] else preprocess
+        self.classes: list[str] | None = about["classes"]
+        self.net = _network(folder, net)
+
+    def predict(self, rows: Any) -> Array:
+        """Each row's class, by name, or its quantity.
+
+        `rows` is what the model was trained from: a table or a folder of images, whose labels may be
+        missing. It may also be an array or examples, already coded as numbers and not yet scaled.
+        """
+        if self.classes is not None:
+            return np.array(self.classes, object)[self.probabilities(rows).argmax(-1)]
+        outputs = self._outputs(rows)
+        return outputs[:, 0] if outputs.shape[1:] == (1,) else outputs
+
+    def probabilities(self, rows: Any) -> Array:
+        """Each row's probability of each of `classes`."""
+        from scipy.special import expit, softmax
+
+        if self.classes is None:
+            raise SettingError("This model predicts a quantity, so it has no probabilities. Use predict.")
+        outputs = self._outputs(rows)
+        if outputs.size > len(outputs):
+            return np.asarray(softmax(outputs, -1)) if self._about["logits"] else outputs
+        positive = (expit(outputs) if self._about["logits"] else outputs).reshape(-1)
+        return np.stack([1 - positive, positive], -1)
+
+    def _outputs(self, source: Any) -> Array:
+        rows, outputs = self._read(source), []
+        for start in range(0, count_rows(rows), _BATCH_ROWS):
+            batch = take(rows, slice(start, start + _BATCH_ROWS))
+            x = (self._preprocess(copy(batch)) if self._preprocess else batch)[self._about["input"]]
+            outputs.append(_call(self.net, x.astype(np.float32) if x.dtype.kind == "f" else x))
+        if not outputs:
+            raise DataError("There are no rows to predict.")
+        return np.concatenate(outputs)
+
+    def _read(self, source: Any) -> Examples:
+        if isinstance(source, np.ndarray):
+            return {self._about["input"]: source}
+        if isinstance(source, Mapping):
+            return source.pooled() if isinstance(source, Federation) else as_examples(source, "rows")
+        if (encoding := self._about["encoding"]) is None:
+            raise DataError("The model was not trained from a table or a folder of images. Give it an array.")
+        like = Federation(from_clients({}).source, classes=encoding["classes"], encoding=encoding)
+        if encoding["kind"] == "images":
+            return from_image_folder(source, like=like).pooled()
+        return from_table(source, label=None, like=like).pooled()
+
+
+def _network(folder: Path, net: Any) -> Any:
+    if (folder / _TORCH).is_file():
+        if net is None:
+            raise SettingError(
+                "This is a torch model, which is stored as weights. Build it, and pass it as net=."
+            )
+        weights = safetensors.numpy.load_file(folder / _TORCH)
+        net.load_state_dict({name: sys.modules["torch"].tensor(value) for name, value in weights.items()})
+        return net.eval()
+    import keras
+
+    try:
+        if net is None:
+            return keras.saving.load_model(folder / _KERAS, compile=False, safe_mode=True)
+        net.load_weights(folder / _KERAS)
+    except (OSError, TypeError, ValueError) as error:
+        raise DataError(
+            f"Cannot load {quoted(folder / _KERAS)}: {str(error).partition(chr(10))[0][:200]} "
+            "If the network has code of your own, build it and pass it as net=."
+        ) from error
+    return net
+
+
+def _call(net: Any, x: Array) -> Array:
+    if hasattr(net, "layers"):
+        return np.asarray(net.predict_on_batch(x))
+    torch = sys.modules["torch"]
+    with torch.no_grad():
+        return np.asarray(net(torch.tensor(x)))

@@ -1,0 +1,185 @@
+"""Arms by conditions by seeds, paired."""
+
+import gc
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedloom.data.examples import count_rows, take
+from fedloom.data.federation import Federation
+from fedloom.errors import DataError, FedloomError, SettingError, UserCodeError, quoted, whole_number
+from fedloom.experiments import documents
+from fedloom.experiments.experiment import Experiment
+from fedloom.experiments.names import unknown
+from fedloom.experiments.outcome import TRAINING
+from fedloom.experiments.results import INDEX, StudyResult, StudyRun, write_index, write_summary
+from fedloom.experiments.trial import Bench, Trial, is_finished
+from fedloom.progress import progress as progress_bar
+from fedloom.simulation.folder import manifest
+from fedloom.simulation.folder.fingerprints import digest
+
+SOLE_CONDITION = "all"
+_LOCK = ".fedloom-study.lock"
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    """Every arm under every condition and seed. `Study.vary` is the short way to make one.
+
+    Args:
+        experiments: For each condition, each arm's experiment. The study sets their seeds.
+        seeds: The seeds, or how many to count from 0.
+        metric: The test metric to compare. By default, the model's first.
+        baseline: The arm that the others are compared with. By default, the first.
+    """
+
+    experiments: Mapping[str, Mapping[str, Experiment]]
+    _: KW_ONLY
+    seeds: int | Iterable[int] = 5
+    metric: str | None = None
+    baseline: str | None = None
+
+    def __post_init__(self) -> None:
+        given = self.seeds if isinstance(self.seeds, Iterable) else range(whole_number("seeds", self.seeds))
+        seeds = tuple(whole_number("Each of seeds", seed, 0) for seed in given)
+        if not seeds or len(set(seeds)) < len(seeds):
+            raise SettingError(f"seeds must be a count, or a list with no seed twice, not {list(seeds)}.")
+        object.__setattr__(self, "seeds", seeds)
+        arms = [list(by_arm) for by_arm in self.experiments.values()]
+        if not arms or len(arms[0]) < 2 or any(set(each) != set(arms[0]) for each in arms):
+            raise SettingError(
+                "A study needs a baseline and at least one other arm, the same in each condition."
+            )
+        if not all(isinstance(name, str) for name in [*self.experiments, *arms[0]]):
+            raise SettingError('Name arms and conditions with text, such as "alpha 0.1".')
+        if self.baseline is not None and self.baseline not in arms[0]:
+            raise SettingError(f"baseline: {unknown('arm', self.baseline, arms[0])}")
+
+    @classmethod
+    def vary(
+        cls,
+        base: Experiment,
+        arms: Mapping[str, Mapping[str, Any]],
+        conditions: Mapping[str, Mapping[str, Any]] | None = None,
+        **settings: Any,
+    ) -> "Study":
+        """Each arm and condition is a name, and changes to `base` as `Experiment.changed` takes them."""
+        experiments = {
+            name: {arm: base.changed(**condition).changed(**changes) for arm, changes in arms.items()}
+            for name, condition in (conditions or {SOLE_CONDITION: {}}).items()
+        }
+        return cls(experiments, **settings)
+
+    def run(self, out: str | PathLike[str], *, progress: bool | None = None) -> StudyResult:
+        """Do the runs that the folder `out` lacks. One that fails is recorded, and the others go on."""
+        folder = Path(out).expanduser()
+        documents.check_ours(folder, INDEX, "a study")
+        bench = Bench(folder / "generators")
+        # Locking makes a file, so a new folder is locked only once the study is known to be sound.
+        metric = None if (folder / _LOCK).exists() else self._check(bench, folder)
+        with _locked(folder):
+            result = self._plan(folder, metric or self._check(bench, folder))
+            waiting = [index for index, run in enumerate(result.runs) if run.status == "waiting"]
+            total = len(result.runs)
+            write_index(result)
+            with progress_bar("Runs", total, show=progress, done=total - len(waiting)) as advance:
+                for index in waiting:
+                    result.runs[index] = run = self._attempt(bench, folder, result.runs[index])
+                    write_index(result)
+                    if run.error and progress:
+                        print(f"Failed: {run}: {run.error}", file=sys.stderr)
+                    advance(1, str(run))
+            write_summary(result)
+        return result
+
+    def _plan(self, folder: Path, metric: str) -> StudyResult:
+        assert isinstance(self.seeds, tuple)
+        arms, runs = list(next(iter(self.experiments.values()))), []
+        # Seed by seed, so that a study cut short still has whole pairs, and a split is made once.
+        for seed in self.seeds:
+            for condition, arm, experiment in self._cells():
+                place = f"{_place(condition, arm)}/seed-{seed}"
+                done = is_finished(experiment, folder / place)
+                runs.append(StudyRun(condition, arm, seed, place, "finished" if done else "waiting"))
+        baseline = arms[0] if self.baseline is None else self.baseline
+        return StudyResult(folder, metric, baseline, arms, list(self.experiments), list(self.seeds), runs)
+
+    def _cells(self) -> Iterator[tuple[str, str, Experiment]]:
+        for condition, arms in self.experiments.items():
+            yield from ((condition, arm, experiment) for arm, experiment in arms.items())
+
+    def _check(self, bench: Bench, folder: Path) -> str:
+        """Try each arm and condition with no training, against any run that it has already. Gives the metric."""
+        metric, first = self.metric, next(iter(self.seeds))  # type: ignore[arg-type]
+        for condition, arm, experiment in self._cells():
+            home = folder / _place(condition, arm)
+            begun = sorted(home.glob(f"seed-*/{TRAINING}/{manifest.NAME}"))
+            seed = int(begun[0].parents[1].name.removeprefix("seed-")) if begun else first
+            if callable(experiment.augment) and not begun:
+                experiment = replace(experiment, augment=())  # Making its steps may mean training a GAN.
+            try:
+                trial = bench.trial(experiment, seed, home / f"seed-{seed}")
+                trial.check()
+                metrics = _metrics_of(trial)
+                if (metric := metric or metrics[0]) not in metrics:
+                    raise SettingError(f"metric: {unknown('test metric', metric, metrics)}")
+            except UserCodeError:
+                if begun:
+                    raise  # Its finished runs cannot be trusted unchecked. Otherwise it is a run that fails.
+            except FedloomError as error:
+                error.args = (f"Arm {quoted(arm)} under {quoted(condition)}: {error}",)
+                raise
+        return metric or "loss"
+
+    def _attempt(self, bench: Bench, folder: Path, run: StudyRun) -> StudyRun:
+        try:
+            bench.trial(self.experiments[run.condition][run.arm], run.seed, folder / run.folder).run(False)
+        except Exception as error:
+            said = str(error) if isinstance(error, FedloomError) else f"{type(error).__name__}: {error}"
+            return replace(run, status="failed", error=said)
+        finally:
+            # Networks are cycles that hold arrays, which Python would be slow to free.
+            gc.collect()
+        return replace(run, status="finished")
+
+
+def _metrics_of(trial: Trial) -> list[str]:
+    """The test metrics that are one number, with the losses last."""
+    test = trial.split.test
+    rows = next(filter(count_rows, map(test.peek, test))) if isinstance(test, Federation) else test
+    tried = trial.simulation.evaluate(trial.simulation.init(), take(rows, slice(32)))
+    names = [name for name, value in tried.items() if isinstance(value, float)]
+    return sorted(names, key=lambda name: name.endswith("loss"))
+
+
+def _place(condition: str, arm: str) -> str:
+    """A folder's name that any system accepts, and that no other pair of names has."""
+    words = re.findall(r"[a-z0-9]+", f"{condition[:20]} {arm[:20]}".lower())
+    return "runs/" + "-".join([*words, digest([condition, arm])[:8]])
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise DataError(
+            f"Another study is writing to {quoted(folder)}. Wait for it, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise DataError(
+            f"Cannot write to {quoted(folder)}: {error.strerror}. Choose another folder."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,120 @@
+"""What the training rows ask of a model, and a model that is made to suit."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedloom.data.examples import Array, Examples, column_of, count_rows, real_rows
+from fedloom.data.federation import Federation
+from fedloom.data.standardize import Standardize
+from fedloom.engines.model import Model
+from fedloom.errors import DataError, SettingError, name_of, quoted
+from fedloom.experiments.names import unknown
+from fedloom.experiments.networks import CNN, MLP, NETWORKS
+
+_MOST_CLASSES = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Facts about the training rows alone, to size a model by. Each is measured when it is first read."""
+
+    rows: Federation = field(repr=False)
+
+    @cached_property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one row of `x`."""
+        return tuple(next(self._column("x")).shape[1:])
+
+    @cached_property
+    def classes(self) -> tuple[str, ...] | None:
+        """The names of the classes in `y`. None if it holds floats, which are taken for quantities."""
+        if self.rows.classes is not None or next(self._column("y")).dtype.kind == "f":
+            return self.rows.classes
+        labels = np.unique(np.concatenate([np.unique(column) for column in self._column("y")]))
+        if labels.dtype.kind not in "biu" or labels[0] < 0 or labels[-1] >= _MOST_CLASSES:
+            raise DataError(
+                f'"y" runs from {labels[0]} to {labels[-1]}. Number the classes from 0, or make quantities floats.'
+            )
+        return tuple(map(str, range(max(2, int(labels[-1]) + 1))))
+
+    @cached_property
+    def scaling(self) -> Standardize:
+        """Brings `x` to mean 0 and standard deviation 1."""
+        return Standardize.fit(self.rows)
+
+    def _column(self, name: str) -> Iterator[Array]:
+        for client_id in self.rows:
+            if count_rows(rows := real_rows(self.rows.peek(client_id))):
+                yield column_of(rows, name, f"client {quoted(client_id)}", "the model's own fl.Model")
+
+
+@dataclass(frozen=True)
+class AutoModel:
+    """A model from `x` to `y` whose size, loss and metrics follow from the data.
+
+    Args:
+        net: `Linear()`, `MLP()`, `CNN()`, or a function that builds a network, which is given `input_shape`
+            and `outputs` if it has parameters of those names. By default a CNN for images, or else an MLP.
+        loss: By default, cross-entropy on one logit a class; for a quantity, the squared error.
+        metrics: By default accuracy and macro F1; for a quantity, MAE and RMSE.
+        standardize: Whether to scale `x` by the training rows' statistics.
+        preprocess: A function `batch -> batch`, in place of that scaling.
+        class_weight: What a class's loss is multiplied by, by the class's name.
+    """
+
+    net: Callable[..., Any] | None = None
+    loss: Any = None
+    metrics: Sequence[Any] | None = None
+    standardize: bool = True
+    preprocess: Callable[[Examples], Examples] | None = None
+    class_weight: Mapping[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        if hasattr(self.net, "layers") or hasattr(self.net, "state_dict"):
+            raise SettingError(
+                "net must be a function that builds the network, so that a seed fixes its weights."
+            )
+
+    def __call__(self, task: Task) -> Model:
+        import keras
+
+        net = self.net or (CNN() if len(task.input_shape) in (2, 3) else MLP())
+        loss: Any = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        metrics, weights, unit = ["accuracy", "f1_macro"], None, None
+        if task.classes is None:
+            loss, metrics = "mse", ["mae", "rmse"]
+            if isinstance(net, NETWORKS):
+                # The network works in standard deviations, so one learning rate suits any unit.
+                unit = Standardize.fit(task.rows, "y", axis=None)
+                weights = None if self.loss else [unit.std[0] ** -2]
+        outputs = len(task.classes) if task.classes else next(task._column("y"))[0].size
+        sizes = {"input_shape": task.input_shape, "outputs": outputs}
+
+        def build() -> Any:
+            made = net(**{name: sizes[name] for name in inspect.signature(net).parameters if name in sizes})
+            if unit is not None:
+                made.add(keras.layers.Rescaling(unit.std[0], unit.mean[0]))
+            return made
+
+        build.__name__ = name_of(getattr(net, "func", net))
+        return Model(
+            build,
+            self.loss or loss,
+            metrics if self.metrics is None else self.metrics,
+            preprocess=self.preprocess or (task.scaling if self.standardize else None),
+            class_weight=self._class_weight(task.classes or ()),
+            loss_weights=weights,
+        )
+
+    def _class_weight(self, classes: Sequence[str]) -> dict[int, float] | None:
+        if self.class_weight is None:
+            return None
+        for name in self.class_weight:
+            if str(name) not in classes:
+                raise SettingError(f"class_weight: {unknown('class', name, classes)}")
+        return {classes.index(str(name)): weight for name, weight in self.class_weight.items()}

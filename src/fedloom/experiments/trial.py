@@ -1,0 +1,119 @@
+"""One experiment under one seed, in its folder."""
+
+import inspect
+import numbers
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedloom.data.federation import Federation
+from fedloom.engines.model import Model
+from fedloom.errors import DataError, FedloomError, SettingError, name_of, quoted, user_code
+from fedloom.experiments import documents, findings
+from fedloom.experiments.outcome import RESULT, TRAINING, Outcome, read_outcome, write_outcome
+from fedloom.experiments.splitting import Split, split
+from fedloom.simulation import Simulation, State
+from fedloom.simulation.folder import RunFolder, manifest
+
+if TYPE_CHECKING:
+    from fedloom.experiments.experiment import Experiment
+
+
+def is_finished(experiment: "Experiment", folder: Path) -> bool:
+    """Whether the folder's run went as far as this experiment asks. `Trial.check` compares the rest."""
+    try:
+        outcome = read_outcome(folder)
+    except DataError:
+        return False
+    return (outcome.rounds, outcome.patience) == (experiment.rounds, experiment.training.get("patience"))
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    experiment: "Experiment"
+    split: Split
+    simulation: Simulation
+    options: dict[str, Any]
+    """For `Simulation.run`."""
+    folder: Path
+
+    def check(self) -> None:
+        """Raise what the run would raise as it began, with no training. A new folder is not made."""
+        documents.check_ours(self.folder, TRAINING, "an experiment")
+        out = self.folder / TRAINING
+        has_begun = manifest.read(out) is not None
+        self.simulation.run(0, **self.options, out=out if has_begun else None, progress=False)
+        if not has_begun:
+            findings.samples(self.simulation)  # This tries the augmentation.
+        elif (done := len(RunFolder(out).history())) > self.experiment.rounds:
+            raise SettingError(
+                f"{quoted(self.folder)} has gone on to round {done}, so it was left as it was. "
+                f"Ask for at least that many rounds, not {self.experiment.rounds}, or choose another folder."
+            )
+
+    def run(self, progress: bool | None) -> Outcome:
+        if not is_finished(self.experiment, self.folder):
+            # First, so that a step which cannot work leaves no folder that would refuse its mend.
+            samples, out = findings.samples(self.simulation), self.folder / TRAINING
+            out.mkdir(parents=True, exist_ok=True)
+            (self.folder / RESULT).unlink(missing_ok=True)
+            self.split.pool.keep()
+            run = self.simulation.run(self.experiment.rounds, **self.options, out=out, progress=progress)
+            found = findings.of_run(self.simulation, self.split, run) | {
+                "rounds": self.experiment.rounds,
+                "patience": self.options.get("patience"),
+                "file": self.experiment.file,
+            }
+            clients = findings.of_clients(self.simulation, self.split, run.state, found)
+            write_outcome(self.folder, found, clients, run.history, samples)
+        return read_outcome(self.folder)
+
+    def finished_state(self) -> State:
+        if not (self.folder / RESULT).is_file():
+            raise DataError(f"{quoted(self.folder)} holds no finished run. Run the experiment first.")
+        self.check()
+        return RunFolder(self.folder / TRAINING).state()
+
+
+class Bench:
+    """Sets up trials. It keeps the last split and deal, which the next arm of a study uses again."""
+
+    def __init__(self, generators: Path | None) -> None:
+        self._generators = generators
+        self._split: tuple[object, Split] | None = None
+        self._deal: tuple[object, Federation] | None = None
+
+    def trial(self, experiment: "Experiment", seed: int, folder: Path) -> Trial:
+        parts = experiment.train, experiment.test, experiment.validation, experiment.pool
+        key = seed, [repr(part) if isinstance(part, numbers.Real) else id(part) for part in parts]
+        if self._split is None or self._split[0] != key:
+            self._split = self._deal = None
+            self._split = key, split(*parts, seed, self._generators)
+        cut = self._split[1]
+        if self._deal is None or self._deal[0] != experiment.partition:
+            self._deal = experiment.partition, cut.deal(experiment.partition)
+
+        model, steps = experiment.model, experiment.augment
+        if not isinstance(model, Model):
+            model = _made("model", model, cut.task)
+        if callable(steps):
+            steps = _made("augment", steps, cut.pool)
+        own = inspect.signature(Simulation).parameters
+        settings = {name: value for name, value in experiment.training.items() if name in own}
+        options = {name: value for name, value in experiment.training.items() if name not in own}
+        simulation = Simulation(
+            model, self._deal[1], experiment.algorithm, **settings, augment=steps, seed=seed
+        )  # type: ignore[arg-type]
+        return Trial(
+            experiment, cut, simulation, options | {"test": cut.test, "validation": cut.validation}, folder
+        )
+
+
+def _made(argument: str, function: Any, given: object) -> Any:
+    try:
+        return function(given)
+    except FedloomError:
+        raise
+    except Exception:
+        with user_code(f"{argument}: {name_of(function)}({type(given).__name__.lower()})"):
+            raise
