@@ -22,6 +22,11 @@ def network():
     return keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
 
 
+def blank_network():
+    """The same on every machine, and quick to build."""
+    return keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, kernel_initializer="zeros")])
+
+
 def simulation(net=network, federation=None, algorithm=None, model=None, **settings):
     return fl.Simulation(
         fl.Model(net, **{"loss": LOGITS, "metrics": ["accuracy"]} | (model or {})),

@@ -174,6 +174,7 @@ def test_a_graph_is_known_by_its_wiring_and_not_by_its_names():
     assert graph(False) != graph(True) != graph(True, rate=0.2)
 
 
+@pytest.mark.slow
 def test_torch_modules_are_known_by_their_layers_and_weights():
     torch = pytest.importorskip("torch")
     one, other = (torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Dropout(0.2)) for _ in range(2))

@@ -91,6 +91,7 @@ def test_an_error_saves_too(sim, tmp_path):
     assert saved_rounds(tmp_path) == [0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_full", [False, True], ids=["ctrl-c", "full disk"])
 def test_any_write_may_fail(sim, whole, tmp_path, monkeypatch, is_full):
     """Each of the syncs of a run's first two checkpoints fails in turn. A full disk stays full."""

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fedloom.data.examples import Examples, count_real_rows, real_rows, take
 from fedloom.data.federation import Federation
-from fedloom.errors import DataError, SettingError, name_of, user_code, whole_number
-from fedloom.extras import require
+from fedloom.errors import DataError, FedloomError, SettingError, name_of, user_code, whole_number
 from fedloom.progress import progress as progress_bar
 from fedloom.simulation.evaluation import parts_of
 from fedloom.simulation.folder.description import describe_run
@@ -43,7 +42,11 @@ class Run:
 
     def to_pandas(self) -> Any:
         """The history as a DataFrame, with a row for each round."""
-        return require("pandas", "pandas").DataFrame(self.history)
+        try:
+            import pandas
+        except ImportError:
+            raise FedloomError("to_pandas needs pandas: pip install pandas. Or use to_csv.") from None
+        return pandas.DataFrame(self.history)
 
     def to_csv(self, path: str | PathLike[str]) -> None:
         """Write the history as a CSV file."""

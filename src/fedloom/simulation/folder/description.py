@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedloom.data.examples import Examples
 from fedloom.data.federation import Federation
+from fedloom.engines.engine import Engine
 from fedloom.errors import ModelError
 from fedloom.simulation.evaluation import parts_of
 from fedloom.simulation.folder import fingerprints, networks, values
@@ -55,7 +56,7 @@ def describe_run(
         "settings": settings,
         "data": data,
         "start": {"weights": fingerprints.digest(start.weights), "repeatable": repeatable},
-        "environment": _environment(given["workers"]),
+        "environment": _environment(simulation.engine_of(start), given["workers"]),
     }
 
 
@@ -79,14 +80,14 @@ def _model(simulation: "Simulation", start: State) -> dict[str, Any]:
     return described
 
 
-def _environment(workers: int) -> dict[str, Any]:
+def _environment(engine: Engine, workers: int) -> dict[str, Any]:
     found = {"fedloom": _own_version(), "python": platform.python_version()}
     found |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
     if "keras" in sys.modules:
         found["keras_backend"] = sys.modules["keras"].backend.backend()
     return found | {
         "system": f"{platform.system()} {platform.machine()}",
-        "device": _device(),
+        "device": _device(engine),
         "workers": workers,
     }
 
@@ -98,5 +99,14 @@ def _own_version() -> str:
         return "unknown"
 
 
-def _device() -> str:
-    return str(sys.modules["jax"].devices()[0].device_kind) if "jax" in sys.modules else "cpu"
+def _device(engine: Engine) -> str:
+    """Only the engine's own framework is asked, since asking another would have it claim the GPU."""
+    framework = type(engine).__module__.removeprefix("fedloom.engines.").partition(".")[0]
+    library = sys.modules.get(framework)
+    if library is not None and framework == "jax":
+        return str(library.devices()[0].device_kind)
+    if library is not None and framework == "torch" and library.cuda.is_initialized():
+        return str(library.cuda.get_device_name())
+    if library is not None and framework == "tensorflow" and library.config.get_visible_devices("GPU"):
+        return "gpu"
+    return "cpu"
