@@ -161,3 +161,19 @@ def test_ids_stay_text_everywhere(tmp_path):
     assert list(table.to_pandas().index) == ids
     assert "<b>" not in table._repr_html_()
     assert "\x1b" not in repr(table)
+
+
+@pytest.mark.slow
+def test_padding_stays_out_of_each_client_s_row():
+    net = keras.Sequential([keras.Input((4,), dtype="int32"), keras.layers.Embedding(5, 3, mask_zero=True)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    rng = np.random.default_rng(0)
+    clients = fl.from_clients(
+        {name: (rng.integers(0, 5, (6, 4)), rng.integers(0, 3, (6, 4))) for name in "abcd"}
+    )
+    sim = fl.Simulation(fl.Model(net, loss, ["accuracy"]), clients, fl.algorithms.fedavg(fl.optim.SGD(0.1)))
+    for name, row in sim.evaluate_clients(sim.init(), clients).items():
+        x, y = clients[name].values()
+        p, y = softmax(net.get_weights()[0][x[x > 0]].astype(float), -1), y[x > 0]
+        expected = {"examples": 6, "loss": sk.log_loss(y, p), "accuracy": sk.accuracy_score(y, p.argmax(1))}
+        assert row == pytest.approx(expected, abs=1e-5)
