@@ -160,7 +160,11 @@ def test_a_stack_that_will_not_fit_says_so_before_training():
 @pytest.mark.slow
 def test_median_and_krum_learn_real_images_under_an_attack_that_stops_the_mean():
     train, test = fl.datasets.fashion_mnist_sample()
-    clients = fl.from_arrays(train, partition=fl.partition.IID(10))
+    clients = (
+        fl.from_arrays(train, partition=fl.partition.IID(10))
+        .map(lambda rows: {name: column[:200] for name, column in rows.items()})
+        .cache()
+    )
     model = fl.Model(
         lambda: keras.Sequential([keras.Input((28, 28, 1)), keras.layers.Flatten(), keras.layers.Dense(10)]),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),

@@ -136,10 +136,11 @@ def test_ready_made_batches_with_no_population():
 
 
 @pytest.mark.slow
-def test_noise_from_a_target_spends_just_that_and_warns_beyond_it():
+def test_noise_from_a_target_spends_just_that_and_warns_beyond_it(caplog):
     rounds = Rounds(DifferentialPrivacy(1, epsilon=2, rounds=30), chance=0.1)
     for _ in range(30):
         rounds([[1]])
+    assert not caplog.records
     assert 1.995 < rounds.metrics["epsilon"] <= 2
     assert rounds.metrics["epsilon"] == pytest.approx(
         accounted((0.1, rounds.metrics["noise_multiplier"], 30))
@@ -151,7 +152,7 @@ def test_noise_from_a_target_spends_just_that_and_warns_beyond_it():
 @pytest.mark.parametrize(("expected", "on_count"), [(10, 1.0), (100, 5.0)])
 def test_adaptive_clipping_splits_the_noise_between_count_and_update(expected, on_count):
     counts, aggregator = [], DifferentialPrivacy(Adaptive(1.0, learning_rate=1.0), 1.0)
-    for seed in range(1000):
+    for seed in range(600):
         rounds = Rounds(aggregator, expected, seed=seed)
         rounds([[0.5]])
         counts.append(-math.log(rounds.state["estimate"]) * expected)

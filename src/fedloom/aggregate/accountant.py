@@ -1,5 +1,8 @@
 """Privacy spent, by dp-accounting's Rényi accountant, for adding or removing one client."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -29,7 +32,24 @@ def epsilon_of(ledger: np.ndarray, delta: float) -> float:
     return float(library().rdp.compute_epsilon(spent[0][0].orders, divergences, delta)[0])
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The accountant logs each order that it has to leave out, hundreds in a calibration. Its bound still holds."""
+
+    def matters(record: logging.LogRecord) -> bool:
+        return "failed to converge" not in str(record.msg)
+
+    library()  # It has to make its own logger first.
+    logger = logging.getLogger("absl")
+    logger.addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)
+
+
 @lru_cache(maxsize=64)
+@_quietly()
 def noise_for(epsilon: float, delta: float, chance: float, rounds: int) -> float:
     """The least noise multiplier that keeps so many rounds within `epsilon`."""
     dp = library()
@@ -51,6 +71,7 @@ def noise_for(epsilon: float, delta: float, chance: float, rounds: int) -> float
 
 
 @lru_cache(maxsize=64)
+@_quietly()
 def _one_round(chance: float, noise: float) -> Any:
     # This is the slow part. Rényi divergences add up over rounds, so it is done once.
     return library().rdp.RdpAccountant().compose(_event(chance, noise))

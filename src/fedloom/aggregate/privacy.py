@@ -122,7 +122,7 @@ class DifferentialPrivacy(Aggregator):
         assert expected is not None, "check() refuses it"
         rng = seeds.rng(turn.seed, "privacy", turn.round)
         noise = on_updates = self._noise(chance)
-        state = {"ledger": accountant.recorded(turn.state["ledger"], chance, noise)}
+        state: Nest = {"ledger": accountant.recorded(turn.state["ledger"], chance, noise)}
         if isinstance(self.clip_norm, Adaptive):
             # Each client adds 1/2 or -1/2 to the count. The paper's deviation is too little for a small cohort.
             on_count = max(expected / 20, noise) if noise else 0.0

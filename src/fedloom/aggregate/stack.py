@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import psutil
 
 from fedloom.aggregate.aggregator import Aggregator, Cohort, Reply, Turn
 from fedloom.errors import SettingError
@@ -46,6 +45,8 @@ def blocks(arrays: Sequence[Any]) -> Iterator[np.ndarray]:
 
 
 def free_bytes() -> int:
+    import psutil  # type: ignore[import-untyped, unused-ignore]
+
     free: int = psutil.virtual_memory().available
     # In a container psutil sees the host's memory.
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import TypeAlias
 
+import numpy as np
+
 from fedloom.aggregate import Aggregator, Mean
 from fedloom.aggregate.function import Combine, as_aggregator
 from fedloom.algorithms.algorithm import Algorithm, Weighting
@@ -10,6 +12,7 @@ from fedloom.algorithms.rules import PLAIN, ClientRule, ServerRule
 from fedloom.errors import SettingError
 from fedloom.optim import SGD, Adagrad, Adam, Optimizer, Proximal, Yogi
 from fedloom.optim.optimizer import LearningRate, check_optimizer
+from fedloom.trees import leaves
 
 AnyAggregator: TypeAlias = Aggregator | Combine | None
 """An aggregator, a function `(updates, weights) -> update`, or None for the mean."""
@@ -59,7 +62,7 @@ def fedsgd(
     pooled gradient itself.
     """
     algorithm = fedavg(client_optimizer, server_optimizer, aggregator=aggregator, weighting=weighting)
-    if isinstance(client_optimizer, Adam | Adagrad) or getattr(client_optimizer, "momentum", 0):
+    if _keeps_state(client_optimizer):
         raise SettingError(
             f"A FedSGD client takes one step, so {client_optimizer} would never build up its state. "
             "Put it on the server: fedsgd(fl.optim.SGD(1.0), optimizer)."
@@ -115,3 +118,7 @@ def fedadagrad(
     """FedAdagrad (Reddi et al., 2021): on the server, `v += update**2`, then `w -= rate * update / sqrt(v + 1e-6)`."""
     server = Adagrad(server_learning_rate, initial_accumulator=0.0, epsilon=1e-6)
     return fedavg(client_optimizer, server, aggregator=aggregator, weighting=weighting)
+
+
+def _keeps_state(optimizer: Optimizer) -> bool:
+    return bool(list(leaves(optimizer.init({"weight": np.zeros(1, np.float32)}))))

@@ -37,11 +37,12 @@ class Dispatch:
 
     def meet(self, client_id: str, rows: Examples) -> None:
         """Check the model against these rows, if they are the first."""
-        if self._first is None and count_rows(rows):
-            if not self.binding.checked:
-                self.binding.check((f"client {quoted(client_id)}", rows))
-            self._first = client_id, copy(take(rows, slice(2)))
-            self.pipeline.num_classes = self.binding.num_classes
+        with self._lock:
+            if self._first is None and count_rows(rows):
+                if not self.binding.checked:
+                    self.binding.check((f"client {quoted(client_id)}", rows))
+                self._first = client_id, copy(take(rows, slice(2)))
+                self.pipeline.num_classes = self.binding.num_classes
 
     @property
     def has_met_rows(self) -> bool:
@@ -101,7 +102,8 @@ class Dispatch:
                 raise DataError("The first round has no rows at all. Start with a client that has some.")
             (client_id, rows), weights = self._first, self.binding.engine.initial_weights
             one_step = Schedule(None, None, 1, match_steps=False, shuffle=False)
-            self._trained = tuple(self.train_alone(weights, rows, one_step, optimizer, client_id, 0))
+            plain = replace(self, pipeline=Pipeline((), self.seed))
+            self._trained = tuple(plain.train_alone(weights, rows, one_step, optimizer, client_id, 0))
         return self._trained
 
     def _read(self, given: Any, client_id: str, schedule: Schedule) -> list[Examples]:

@@ -83,7 +83,8 @@ class Weighted(Sampler):
             weights = np.fromiter(map(weight_of, ids), np.float64, len(ids))
             if (possible := np.count_nonzero(weights)) < count:
                 raise SettingError(
-                    f"A round needs {count} clients, but only {possible} have a weight above 0. Lower clients_per_round."
+                    f"A round needs {count} clients, but only {possible} have a weight above 0. "
+                    "Lower clients_per_round."
                 )
             return weights, weights.cumsum()
 
