@@ -23,7 +23,7 @@ def optimizer(settings):
     )
 
 
-def model(settings, start):
+def keras_model(settings, start):
     binary = settings["task"] == "binary"
     penalty = keras.regularizers.L2(settings["l2"]) if settings["l2"] else None
     net = keras.Sequential(
@@ -44,12 +44,34 @@ def model(settings, start):
     return fl.Model(net, keras.losses.SparseCategoricalCrossentropy(from_logits=True), ["accuracy"])
 
 
+def torch_module(settings, start):
+    torch = pytest.importorskip("torch")
+    nn, binary = torch.nn, settings["task"] == "binary"
+
+    class Penalised(nn.Linear):
+        def forward(self, x):
+            # The penalty's gradient is added as the kernel's passes, so it stays out of the reported loss.
+            kernel = self.weight.clone()
+            if kernel.requires_grad:
+                kernel.register_hook(lambda gradient: gradient + 2 * settings["l2"] * self.weight.detach())
+            return nn.functional.linear(x, kernel, self.bias)
+
+    first = (Penalised if settings["l2"] else nn.Linear)(*start[0].shape)
+    net = nn.Sequential(first, nn.Tanh(), nn.Linear(*start[2].shape), *[nn.Sigmoid()] * binary)
+    for parameter, value in zip(net.parameters(), start, strict=True):
+        parameter.data = torch.tensor(value.T)
+    if binary:
+        return fl.Model(net, nn.BCELoss(), keras_model(settings, start).metrics)
+    return fl.Model(net, nn.CrossEntropyLoss(), ["accuracy"])
+
+
 def test_all_ten_recordings_are_there():
     assert len(NAMES) == 10
 
 
+@pytest.mark.parametrize("model", [keras_model, torch_module])
 @pytest.mark.parametrize("name", NAMES)
-def test_weights_and_metrics_match_tff_in_every_round(name):
+def test_weights_and_metrics_match_tff_in_every_round(name, model):
     settings = json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
     with np.load(FOLDER / f"{name}.npz") as file:
         arrays = dict(file)
@@ -71,6 +93,7 @@ def test_weights_and_metrics_match_tff_in_every_round(name):
     for expected in settings["train_metrics"]:
         state, metrics = sim.step(state)
         for j, weight in enumerate(state.weights.values()):
+            weight = weight.T if model is torch_module else weight
             np.testing.assert_allclose(weight, arrays[f"round{state.round}_w{j}"], rtol=0, atol=1e-5)
             assert weight.dtype == np.float32
         for key, value in expected.items():
