@@ -184,6 +184,18 @@ def test_a_rule_that_raises_is_named_with_its_client():
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
+@pytest.mark.parametrize(
+    ("returned", "message"), [({}, "Return a pair"), (({"update": {}}, {}), "wrong form")]
+)
+def test_a_rule_that_returns_the_wrong_thing_is_named(returned, message):
+    class Wrong(fl.algorithms.ClientRule):
+        def end(self, result):
+            return returned
+
+    with pytest.raises(fl.FedloomError, match=f'client "a".*Wrong.end.*{message}'):
+        after(simulate(fl.algorithms.Algorithm(SGD(0.1), Wrong())))
+
+
 def simulate(algorithm=None, **settings):
     return fl.Simulation(line(), points(a=[1], b=[2]), algorithm or fedavg(SGD(0.1)), **settings)
 

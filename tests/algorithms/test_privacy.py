@@ -125,6 +125,17 @@ def test_epsilon_equals_dp_accounting_and_a_given_cohort_is_not_amplified():
     )
 
 
+def test_a_resumed_run_goes_on_counting_and_remembering(tmp_path):
+    def sim():
+        aggregator = TopK(0.5, DifferentialPrivacy(Adaptive(), 1))
+        return private(aggregator, make=scaffold, clients_per_round=5, conditions=[DropOut(0.2)])
+
+    sim().run(2, out=tmp_path / "run")
+    resumed = sim().run(4, out=tmp_path / "run")
+    assert resumed.history[-1]["epsilon"] == pytest.approx(accounted((0.5, 1, 4)))
+    assert kernel(resumed.state) == kernel(after(sim(), 4))
+
+
 def test_ready_made_batches_with_no_population():
     batches = {"a": [(np.ones((1, 1), "f"), np.ones(1, "f"))]}
     sim = private(TopK(1.0, DifferentialPrivacy(0.25, 0)), None, clients_per_round=5)

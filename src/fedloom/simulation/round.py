@@ -12,7 +12,7 @@ from fedloom.aggregate.aggregator import Turn, map_arrays
 from fedloom.algorithms import Algorithm, ClientResult, ClientStart, Turnout
 from fedloom.engines.engine import Batches, Engine, Job, Scores
 from fedloom.errors import FedloomWarning
-from fedloom.simulation.blame import call
+from fedloom.simulation.blame import call, check_reply, pair
 from fedloom.simulation.local import Work
 from fedloom.simulation.state import State
 from fedloom.simulation.tally import Measures, Tally, measure
@@ -48,7 +48,7 @@ def run_round(
             counts["clients"] += 1
             if work.steps:
                 memory, measures = state.memory.get(who, {}), list[Measures]()
-                weights, more = call(round, who, rule.begin, broadcast, memory.get("client", {}))
+                weights, more = pair(round, who, rule.begin, broadcast, memory.get("client", {}))
                 own = extras | {"learning_rate": extras["learning_rate"] * work.rate_scale} | more
                 seed, keep = seeds.integer(turn.seed, "dropout", round, who), partial(record, measures)
                 yield _Client(who, weights, own, seed, work.batches, keep, work, memory, measures)
@@ -59,12 +59,11 @@ def run_round(
         if not (is_finite(update) and is_finite(buffers)):
             rejected.append(who)
             continue
-        weight, start = (
-            algorithm.weight(work.examples, work.processed),
-            ClientStart(client.weights, client.extras),
-        )
+        weight = algorithm.weight(work.examples, work.processed)
+        start = ClientStart(client.weights, client.extras)
         result = ClientResult(update, buffers, weight, work.steps, broadcast, memory.get("client", {}), start)
-        reply, kept = call(round, who, rule.end, result)
+        reply, kept = pair(round, who, rule.end, result)
+        check_reply(round, who, rule.end, reply)
         if work.update_scale != 1:
             reply = map_arrays(partial(mul, work.update_scale), reply)
         if not all(value is update or is_finite(value) for value, _ in reply.values()):
@@ -72,7 +71,7 @@ def run_round(
             continue
         encoded = memory.get("aggregator", {})
         if weight:
-            message, encoded = call(round, who, aggregator.encode, reply, encoded, who, turn)
+            message, encoded = pair(round, who, aggregator.encode, reply, encoded, who, turn)
             total = call(round, who, aggregator.reduce, total, message)
             votes.append(weight)
         if kept or encoded or memory:
@@ -89,21 +88,17 @@ def run_round(
     if aggregate is None:
         return replace(state, round=round + 1), metrics
 
-    fixed = aggregate.denominator
+    fixed, channels = aggregate.denominator, aggregate.channels
     turnout = Turnout(round, fixed or len(votes), fixed or sum(votes), turn.cohort.population)
-    weights, server = call(
-        round, None, algorithm.server.apply, state.weights, state.server, aggregate.channels, turnout
+    weights, server = pair(
+        round, None, algorithm.server.apply, state.weights, state.server, channels, turnout
     )
-    return State(
-        round + 1, weights, server, aggregate.state, state.memory.updated(memories)
-    ), metrics | aggregate.metrics
+    state = State(round + 1, weights, server, aggregate.state, state.memory.updated(memories))
+    return state, metrics | aggregate.metrics
 
 
 def _warn_of_no_update(round: int, *, moved: bool, anyone: bool) -> None:
     outcome = "added only noise to the model" if moved else "left the model as it was"
     cause = "Every client was empty or had a non-finite update: look for NaN in the data, or lower the learning rate"
-    warnings.warn(
-        f"Round {round} {outcome}. {cause if anyone else 'No client took part'}.",
-        FedloomWarning,
-        stacklevel=4,
-    )
+    message = f"Round {round} {outcome}. {cause if anyone else 'No client took part'}."
+    warnings.warn(message, FedloomWarning, stacklevel=4)

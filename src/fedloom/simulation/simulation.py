@@ -19,6 +19,7 @@ from fedloom.engines.threads import usable_cores
 from fedloom.errors import DataError, SettingError, UnknownClientError, quoted, whole_number
 from fedloom.simulation import evaluation, per_client, running
 from fedloom.simulation.binding import Binding
+from fedloom.simulation.blame import call
 from fedloom.simulation.by_client import ByClient
 from fedloom.simulation.conditions import Condition
 from fedloom.simulation.dispatch import Dispatch
@@ -107,8 +108,11 @@ class Simulation:
         """The state before the first round. The model is checked here, on one real batch."""
         engine = self._engine()
         self.algorithm.check(self._sized(self._roster.usual))
-        server = self.algorithm.server.init(self.algorithm.shared(engine.initial_weights, engine.parameters))
-        return State(0, engine.initial_weights, server, self.algorithm.aggregator.init(), Memory())
+        parameters = self.algorithm.shared(engine.initial_weights, engine.parameters)
+        server = call(0, None, self.algorithm.server.init, parameters)
+        return State(
+            0, engine.initial_weights, server, call(0, None, self.algorithm.aggregator.init), Memory()
+        )
 
     def cohort(self, round: int) -> Sequence[str]:
         """The clients that `step` draws in this round. They depend on the seed, sampler and population alone."""
