@@ -1,0 +1,73 @@
+"""What the runs took: steps, rows, bytes and privacy."""
+
+import json
+import math
+import statistics
+
+import numpy as np
+
+from fedloom.experiments.report import words
+from fedloom.experiments.report.page import Section, Table
+from fedloom.experiments.report.subject import Record, Subject
+
+_COUNTS = {
+    "Client updates": "clients",
+    "Local steps": "steps",
+    "Rows processed": "processed",
+    "Synthetic rows": "synthetic",
+}
+_NOTES = {
+    "Synthetic rows": "Synthetic rows are among those processed.",
+    "Uploads, whole": (
+        "Whole uploads are one copy of the weights for each client update; "
+        "anything else that an algorithm sends is not counted."
+    ),
+    "Uploads, compressed": "Compressed uploads are as the aggregator counted them.",
+    "Epsilon": "Epsilon is the largest that any run spent.",
+}
+
+
+def costs(subject: Subject) -> Section | None:
+    found = [
+        (cell, _costs(records))
+        for cell in subject.cells
+        if (records := [record for record in cell.records if record.history])
+    ]
+    if not found:
+        return None
+    columns = list(dict.fromkeys(name for _, each in found for name in each))
+    rows = [
+        [*subject.names_of(cell).values(), *(each.get(name, words.MISSING) for name in columns)]
+        for cell, each in found
+    ]
+    names = list(subject.names_of(subject.cells[0]))
+    is_mean = any(len(cell.records) > 1 for cell in subject.cells)
+    text = [f"Totals for one run{', averaged over the seeds' * is_mean}."]
+    text += [note for name, note in _NOTES.items() if name in columns]
+    return Section("Costs", " ".join(text), tables=[Table([*names, *columns], rows, words=len(names))])
+
+
+def _costs(records: list[Record]) -> dict[str, str]:
+    def mean(key: str) -> float:
+        return statistics.fmean(sum(record.curve(key).values()) for record in records)
+
+    found = {"Rounds": words.span([len(record.history) for record in records])}
+    found |= {name: f"{mean(key):,.0f}" for name, key in _COUNTS.items()}
+    if whole := _weight_bytes(records[0]):
+        found["Uploads, whole"] = words.size(whole * mean("clients"))
+    if sent := mean("bytes_sent"):
+        found["Uploads, compressed"] = words.size(sent)
+    if spent := [each for record in records for each in record.history if "epsilon" in each]:
+        most = max(spent, key=lambda each: each["epsilon"])
+        found["Epsilon"] = f"{most['epsilon']:.4g}" if math.isfinite(most["epsilon"]) else "unbounded"
+        found["Delta"] = f"{most['delta']:g}" if "delta" in most else words.MISSING
+    return found
+
+
+def _weight_bytes(record: Record) -> int:
+    """From the manifest's descriptions of the weights, such as "float32 [784, 10]"."""
+    total = 0
+    for text in record.training.manifest["settings"]["model"]["weights"].values() if record.training else ():
+        kind, shape = text[: text.index("]") + 1].split(" ", 1)
+        total += math.prod(json.loads(shape)) * np.dtype(kind.replace("bfloat", "float")).itemsize
+    return total

@@ -1,0 +1,172 @@
+"""What came out, in sentences, and what a reader must know before trusting it."""
+
+import math
+
+from fedloom.experiments.gains import Gain, is_share
+from fedloom.experiments.report import words
+from fedloom.experiments.report.page import Finding, Picture, Section, Table
+from fedloom.experiments.report.subject import PARTS, Record, Subject
+from fedloom.experiments.results import StudyResult
+
+_NO_OVERLAP = "No test row also appears in training or in a pool."
+
+
+def finding(subject: Subject) -> Finding:
+    return _of_study(subject, subject.study) if subject.study else _of_run(subject)
+
+
+def results(subject: Subject) -> Section | None:
+    return _gains(subject, subject.study) if subject.study else _metrics(subject.cells[0].records[0])
+
+
+def _of_study(subject: Subject, study: StudyResult) -> Finding:
+    order = sorted(study.conditions, key=lambda condition: condition != subject.focus)
+    sentences = [sentence for condition in order if (sentence := _sentence(subject, study, condition))]
+    outcomes = [outcome for cell in subject.cells for outcome in cell.outcomes]
+    checks = []
+    if sentences and not any(gain.differs for gain in study.gains):
+        checks.append(f"Within a seed, every arm has the same {words.listed(list(outcomes[0].pairing))}.")
+    if outcomes and not any(count for outcome in outcomes for count in outcome.overlap.values()):
+        checks.append(_NO_OVERLAP)
+    # There may be many failures, and they must not bury the rest.
+    cautions = sorted(study.notes() + _rejections(subject), key=lambda note: note.startswith("Failed"))
+    headline, *more = sentences or ["No arm can be compared with the baseline yet."]
+    runs = {"Seeds": f"{len(study.seeds):,}", "Runs finished": f"{len(outcomes):,} of {len(study.runs):,}"}
+    return Finding(headline, more, cautions, checks, _facts(subject) | runs)
+
+
+def _sentence(subject: Subject, study: StudyResult, condition: str) -> str | None:
+    gains = {gain.arm: gain for gain in study.gains if gain.condition == condition}
+    base = gains.pop(study.baseline)
+    if not any(gain.pairs for gain in gains.values()):
+        return None
+    where = "Against"
+    if subject.under(condition):
+        skew = "" if base.skew is None else f" (label skew {base.skew:.2f})"
+        where = f"Under {words.named(condition)}{skew}, against"
+    clauses = [f"{words.named(arm)} {_effect(gain, study.metric)}" for arm, gain in gains.items()]
+    lines = ",\n".join(clauses[:-1]) + ", and\n" * (len(clauses) > 1) + clauses[-1]
+    return (
+        f"{where} {words.named(base.arm)} at {words.value(base.mean, study.metric)} test {study.metric}"
+        f"{' on one seed' * (len(study.seeds) == 1)},\n{lines}."
+    )
+
+
+def _effect(gain: Gain, metric: str) -> str:
+    if gain.gain is None:
+        return "has no result"
+    amount = words.gap(abs(gain.gain), metric, "") + " points" * is_share(metric)
+    moved = (
+        f"{'raised' if gain.gain > 0 else 'lowered'} it by {amount}" if gain.gain else "made no difference"
+    )
+    if gain.low is None or gain.high is None:
+        return moved
+    interval = f"95% interval {_interval(gain, metric)}"
+    if gain.low <= 0 <= gain.high:
+        return f"made no clear difference ({words.gap(gain.gain, metric)}, {interval})"
+    return f"{moved} ({interval})"
+
+
+def _interval(gain: Gain, metric: str) -> str:
+    if gain.low is None or gain.high is None:
+        return words.MISSING
+    return f"{words.gap(gain.low, metric)} to {words.gap(gain.high, metric)}"
+
+
+def _verdict(gain: Gain, metric: str) -> str:
+    if gain.low is None or gain.high is None:
+        return "one seed only" if gain.pairs else "no result"
+    if gain.low <= 0 <= gain.high:
+        return "no clear difference"
+    if direction := words.direction(metric):
+        return "better" if direction * gain.low > 0 else "worse"
+    return "higher" if gain.low > 0 else "lower"
+
+
+def _gains(subject: Subject, study: StudyResult) -> Section:
+    metric, rows, has_conditions = study.metric, [], len(study.conditions) > 1
+    for gain in study.gains:
+        mean = words.MISSING if gain.mean is None else words.value(gain.mean, metric)
+        if gain.arm == study.baseline:
+            cells = [mean, "", "", f"{gain.runs}", "baseline"]
+        else:
+            difference = words.MISSING if gain.gain is None else words.gap(gain.gain, metric)
+            verdict = _verdict(gain, metric) + f"; differs in {words.listed(gain.differs)}" * bool(
+                gain.differs
+            )
+            cells = [mean, difference, _interval(gain, metric), f"{gain.pairs}", verdict]
+        rows.append([gain.condition] * has_conditions + [gain.arm, *cells])
+    unit = ", points" * is_share(metric)
+    header = ["Arm", f"Test {metric}", f"Difference{unit}", "95% interval", "Seeds", "Reading"]
+    table = Table(["Condition"] * has_conditions + header, rows, words=1 + has_conditions)
+    text = "A difference is the arm's last-round result minus the baseline's for the same seed."
+    if has_intervals := any(gain.low is not None for gain in study.gains):
+        text += (
+            " Intervals are Student's t over the seeds, each by itself: among many comparisons, "
+            "expect one in twenty to miss."
+        )
+    pictures = []
+    if has_intervals or (has_conditions and any(gain.pairs for gain in study.gains)):
+        pictures.append(Picture("gain", study.plot(), f"Each arm's difference in test {metric}"))
+    return Section("Arms against the baseline", text, pictures, [table])
+
+
+def _of_run(subject: Subject) -> Finding:
+    (record,), metric = subject.cells[0].records, subject.metric
+    cautions, checks = _rejections(subject), []
+    is_finished = record.outcome is not None or (
+        record.training is not None and record.training.is_finished()
+    )
+    if not is_finished:
+        cautions.insert(0, "The run has not finished. This page goes as far as its latest checkpoint.")
+    part = next((part for part in PARTS if record.latest(part)), None)
+    if part is None:
+        return Finding("The run has no saved results yet.", cautions=cautions, facts=_facts(subject))
+    if part == "training":
+        cautions.append("These figures come from the training batches, not from held-out data.")
+    if record.outcome:
+        for place, where in ("training", "in training"), ("pool", "in a pool"):
+            if count := record.outcome.overlap[place]:
+                cautions.append(f"{count:,} of the test rows also appear {where}, which may flatter.")
+        checks += [_NO_OVERLAP] * (not any(record.outcome.overlap.values()))
+    last = max(record.curve(PARTS[part] + metric), default=None)
+    when = f"After {words.counted(last, 'round')}" if last else "After the last round"
+    value = record.latest(part)[metric]
+    if not math.isfinite(value):
+        cautions.append("Training may have diverged. Look for NaN in the data, or lower the learning rate.")
+    headline = f"{when}, {part} {metric} is {words.value(value, metric)}."
+    return Finding(headline, ["This is one run, so it has no interval."], cautions, checks, _facts(subject))
+
+
+def _metrics(record: Record) -> Section | None:
+    found = {part: metrics for part in PARTS if (metrics := record.latest(part))}
+    names = dict.fromkeys(name for metrics in found.values() for name in metrics)
+    rows = [
+        [name, *(words.value(each[name], name) if name in each else words.MISSING for each in found.values())]
+        for name in names
+    ]
+    table = Table(["Metric", *map(str.capitalize, found)], rows)
+    return Section("Latest metrics", tables=[table]) if found else None
+
+
+def _rejections(subject: Subject) -> list[str]:
+    counts = [sum(record.curve("rejected").values()) for cell in subject.cells for record in cell.records]
+    if not any(counts):
+        return []
+    where = f", in {words.counted(sum(map(bool, counts)), 'run')}" * (len(counts) > 1)
+    return [f"Left out for not being finite: {words.counted(int(sum(counts)), 'client update')}{where}."]
+
+
+def _facts(subject: Subject) -> dict[str, str]:
+    records = [record for cell in subject.cells for record in cell.records]
+    outcomes = [record.outcome for record in records if record.outcome]
+    data = [record.training.manifest["data"] for record in records if record.training]
+    facts = {
+        "Clients": [each.data["clients"] for each in outcomes] or [each["clients"]["count"] for each in data],
+        "Training rows": [each.data["rows"] for each in outcomes],
+        "Test rows": [each.data["test_rows"] for each in outcomes],
+        "Pool rows": [each.data["pool_rows"] for each in outcomes if each.data["pool_rows"]],
+        "Classes": [len(each.classes) for each in outcomes if each.classes],
+        "Rounds": [record.history[-1]["round"] for record in records if record.history],
+    }
+    return {name: words.span(numbers) for name, numbers in facts.items() if numbers}

@@ -1,0 +1,83 @@
+"""The settings, from the runs' manifests and the experiment file."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fedloom.experiments.report import words
+from fedloom.experiments.report.page import Section, Table
+from fedloom.experiments.report.subject import Cell, Subject
+from fedloom.simulation.folder import code
+
+
+def settings(subject: Subject) -> Section:
+    found = {cell: _settings(cell) for cell in subject.cells if cell.records}
+    for each in found.values():
+        if subject.study:
+            each["seed"] = ", ".join(map(str, subject.study.seeds))
+    keys = dict.fromkeys(key for each in found.values() for key in each)
+    shared, varied = [], []
+    for key in keys:
+        values = {cell: each.get(key, "the default") for cell, each in found.items()}
+        if len(set(values.values())) == 1:
+            shared.append([key, next(iter(values.values()))])
+        else:
+            varied += [[key, *pair] for pair in _by_least_name(subject, values).items()]
+    tables = [
+        Table(["Setting", "Where", "Value"], varied, "What varies", words=3),
+        Table(["Setting", "Value"], shared, "What all runs share" if subject.study else "", words=2),
+        Table(["Part", "Version or kind"], _environment(subject), "Software and hardware", 2, is_folded=True),
+    ]
+    text = "Whatever is not listed has its default. An Algorithm's defaults are those of FedAvg."
+    if subject.study and len(subject.study.seeds) > 1:
+        text += " A digest of rows or weights is that of the first seed."
+    return Section("Settings", text, tables=[table for table in tables if table.rows])
+
+
+def _by_least_name(subject: Subject, values: Mapping[Cell, str]) -> dict[str, str]:
+    """By arm or by condition alone, if that is all that the value depends on."""
+    for part in "arm", "condition":
+        short = {getattr(cell, part): value for cell, value in values.items()}
+        if all(short[getattr(cell, part)] == value for cell, value in values.items()):
+            return short
+    return {", ".join(subject.names_of(cell).values()): value for cell, value in values.items()}
+
+
+def _settings(cell: Cell) -> dict[str, str]:
+    record, found = cell.records[0], dict[str, Any]()
+    if record.outcome and record.outcome.file:
+        # The rest of the file is in the manifest.
+        tables = record.outcome.file["tables"]
+        found |= {name: tables[name] for name in ("data", "partition") if name in tables}
+    if record.training:
+        own = dict(record.training.manifest["settings"])
+        model = {name: value for name, value in own.pop("model").items() if name != "weights"}
+        found |= {f"model: {name}": value for name, value in model.items()} | own
+        if (note := record.training.manifest.get("note")) is not None:
+            found["note"] = note
+        found.setdefault("seed", 0)
+    return {name: _written(value) for name, value in found.items()}
+
+
+def _written(value: Any) -> str:
+    """Much as it would be written in Python."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_written, value))}]"
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else str(value)
+    inside = ", ".join(
+        f"{key}={_written(each)}" for key, each in value.items() if key not in ("kind", code.KEY)
+    )
+    if "kind" not in value:
+        return f"{{{inside}}}"
+    kind = str(value["kind"]).removeprefix("fedloom.").removeprefix("keras.")
+    return f"{kind}({inside})" if inside or kind[:1].isupper() else kind
+
+
+def _environment(subject: Subject) -> list[list[str]]:
+    seen: dict[str, dict[str, None]] = {}
+    for record in (record for cell in subject.cells for record in cell.records):
+        for environment in record.training.manifest["environments"] if record.training else ():
+            for name, value in environment.items():
+                seen.setdefault(name, {})[str(value)] = None
+    return [[name, words.listed(list(values))] for name, values in seen.items() if name != "from_round"]

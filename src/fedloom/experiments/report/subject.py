@@ -1,0 +1,138 @@
+"""What a report is about: a study, an experiment or a bare run, in one shape."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedloom.errors import DataError, quoted
+from fedloom.experiments.outcome import RESULT, TRAINING, Outcome, read_outcome
+from fedloom.experiments.results import INDEX, StudyResult, read_study
+from fedloom.simulation.folder import RunFolder, manifest
+
+PARTS = {"test": "test_", "validation": "validation_", "training": ""}
+"""The data that a round is measured on, the most telling first, with the prefix of its keys."""
+_NOT_METRICS = {"epsilon", "delta"}
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """One run. Its `outcome` comes with a finished experiment, and its `training` may have been deleted."""
+
+    outcome: Outcome | None
+    training: RunFolder | None
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """The rounds' single numbers. A matrix for each round of each run would not fit in memory."""
+        rounds = self.training.history() if self.training else []
+        return [
+            {key: value for key, value in each.items() if isinstance(value, int | float)}
+            | {"rejected": len(each.get("rejected", ()))}
+            for each in rounds
+        ]
+
+    def curve(self, key: str) -> dict[int, float]:
+        return {each["round"]: each[key] for each in self.history if key in each}
+
+    def latest(self, part: str) -> dict[str, float]:
+        """The metrics on one of `PARTS`, as last measured, with the losses at the end."""
+        prefix = PARTS[part]
+        found = next((each for each in reversed(self.history) if f"{prefix}loss" in each), {})
+        metrics = {
+            key.removeprefix(prefix): value
+            for key, value in found.items()
+            if isinstance(value, float) and _part_of(key) == part and key not in _NOT_METRICS
+        }
+        if stored := self.outcome and part != "training" and getattr(self.outcome, part):
+            metrics = {
+                k: math.nan if v is None else v for k, v in stored.items() if isinstance(v, float | None)
+            }
+        return dict(sorted(metrics.items(), key=lambda item: item[0].endswith("loss")))
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """One arm under one condition. Outside a study, both names are empty."""
+
+    condition: str
+    arm: str
+    records: list[Record]
+    """Its finished runs; or, if there are none, those that have begun."""
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [record.outcome for record in self.records if record.outcome]
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    name: str
+    metric: str
+    cells: list[Cell]
+    study: StudyResult | None
+
+    @property
+    def conditions(self) -> dict[str, list[Cell]]:
+        """The cells that have a run, by condition."""
+        found: dict[str, list[Cell]] = {}
+        for cell in self.cells:
+            if cell.records:
+                found.setdefault(cell.condition, []).append(cell)
+        return found
+
+    @cached_property
+    def focus(self) -> str:
+        """The condition to show where one must do: the most skewed. It is chosen blind to the results."""
+        skews = {
+            cell.condition: round(cell.outcomes[0].data["skew"] or 0, 2)
+            for cell in self.cells
+            if cell.outcomes
+        }
+        return max(skews, key=skews.__getitem__, default=self.cells[0].condition)
+
+    def under(self, condition: str) -> str:
+        """What to call a condition in a title: nothing, if it is the only one."""
+        return condition if self.study and len(self.study.conditions) > 1 else ""
+
+    def names_of(self, cell: Cell) -> dict[str, str]:
+        """The columns that tell a cell's row of a table from the others."""
+        if self.study is None:
+            return {}
+        return ({"Condition": cell.condition} if len(self.study.conditions) > 1 else {}) | {"Arm": cell.arm}
+
+
+def read_subject(folder: Path) -> Subject:
+    name = folder.resolve().name
+    if (folder / INDEX).is_file():
+        study = read_study(folder)
+        cells = [_cell(study, condition, arm) for condition in study.conditions for arm in study.arms]
+        return Subject(name, study.metric, cells, study)
+    if (folder / manifest.NAME).is_file():
+        record = Record(None, RunFolder(folder))
+    else:
+        record = Record(read_outcome(folder) if (folder / RESULT).is_file() else None, _training(folder))
+    if not (record.outcome or record.training):
+        raise DataError(
+            f"{quoted(folder)} {'holds no study, experiment or run' if folder.is_dir() else 'is not a folder'}. "
+            "Give the folder that fedloom study or fedloom run wrote, or that was a run's out=."
+        )
+    metric = next((name for part in PARTS for name in record.latest(part)), "loss")
+    return Subject(name, metric, [Cell("", "", [record])], None)
+
+
+def _cell(study: StudyResult, condition: str, arm: str) -> Cell:
+    if finished := study.outcomes[condition, arm].values():
+        return Cell(condition, arm, [Record(outcome, _training(outcome.folder)) for outcome in finished])
+    own = [study.folder / run.folder for run in study.runs if (run.condition, run.arm) == (condition, arm)]
+    begun = [Record(None, _training(folder)) for folder in own]
+    return Cell(condition, arm, [record for record in begun if record.history])
+
+
+def _training(folder: Path) -> RunFolder | None:
+    return RunFolder(folder / TRAINING) if (folder / TRAINING / manifest.NAME).is_file() else None
+
+
+def _part_of(key: str) -> str:
+    return next(part for part, prefix in PARTS.items() if key.startswith(prefix))

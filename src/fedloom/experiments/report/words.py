@@ -1,0 +1,56 @@
+"""Numbers and names as the page says them."""
+
+import math
+from collections.abc import Sequence
+
+from fedloom.experiments.gains import is_share
+
+MISSING = "\N{EN DASH}"
+_LOWER_IS_BETTER = {"loss", "error", "mae", "mse", "rmse", "perplexity", "crossentropy"}
+
+
+def value(number: float | None, metric: str) -> str:
+    if number is None or math.isnan(number):
+        return "undefined"
+    return _typeset(f"{number:.2%}") if is_share(metric) else _rounded(number)
+
+
+def gap(number: float, metric: str, sign: str = "+") -> str:
+    """A difference, which for a share is in points."""
+    return _typeset(f"{100 * number:{sign}.2f}") if is_share(metric) else _rounded(number, sign)
+
+
+def direction(metric: str) -> int:
+    """1 if more is better, -1 if less is, and 0 if the name does not tell."""
+    words = set(metric.lower().split("_"))
+    return -1 if words & _LOWER_IS_BETTER else int(is_share(metric) or "r2" in words)
+
+
+def named(name: str) -> str:
+    return f"\N{LEFT DOUBLE QUOTATION MARK}{name}\N{RIGHT DOUBLE QUOTATION MARK}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def span(numbers: Sequence[float], spec: str = ",") -> str:
+    """One number if all agree, and otherwise their range."""
+    return " to ".join(dict.fromkeys(format(end, spec) for end in (min(numbers), max(numbers))))
+
+
+def size(count: float) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 4)
+    return f"{count / 1000**power:,.{bool(power):d}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _rounded(number: float, sign: str = "") -> str:
+    return _typeset(f"{number:{sign},.0f}" if 1e4 <= abs(number) < 1e12 else f"{number:{sign}.4g}")
+
+
+def _typeset(number: str) -> str:
+    return number.replace("-", "\N{MINUS SIGN}")
