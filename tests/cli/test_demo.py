@@ -2,48 +2,56 @@ import re
 
 import numpy as np
 import pytest
-import typer
 from PIL import Image
 from typer.testing import CliRunner
 
 import fedloom as fl
-from fedloom.cli import demo_study
+from fedloom.cli import app, demo_study
 from fedloom.cli.demo import demo
+from fedloom.experiments import read_study
 
 
-def test_clients_pool_and_test_set_share_no_image():
-    study = demo_study.Study()
-    parts = [
-        {row.tobytes() for row in rows["x"]} for rows in (study.clients.pooled(), study.pool, study.test)
+@pytest.mark.slow
+def test_plain_fedavg_comes_first_and_reaches_75_percent_on_skewed_clients(monkeypatch, tmp_path):
+    monkeypatch.setattr(demo_study, "GAN_STEPS", -1)  # Refused, if the first result waits for the GAN.
+    name, outcome = next(demo_study.outcomes(tmp_path))
+    assert name == "No augmentation"
+    assert outcome.test["accuracy"] >= 0.75
+
+    assert [outcome.data[key] for key in ("clients", "rows", "pool_rows", "test_rows")] == [
+        100,
+        7000,
+        1000,
+        2000,
     ]
-    assert [len(part) for part in parts] == [7000, 1000, 2000]
-    assert len(set.union(*parts)) == 10_000
-    assert len(study.clients) == 100
-    largest_class = [np.bincount(rows["y"]).max() / len(rows["y"]) for rows in study.clients.values()]
-    assert np.median(largest_class) > 0.5
+    assert outcome.overlap == {"training": 0, "pool": 0}
+    counts = np.zeros((100, 10))
+    for client, label, rows in outcome.clients()["label_counts"]:
+        counts[client, label] = rows
+    assert np.median(counts.max(axis=1) / counts.sum(axis=1)) > 0.5
 
 
 @pytest.mark.slow
-def test_plain_fedavg_comes_first_and_reaches_75_percent():
-    first = next(demo_study.Study().results())
-    assert first.name == "No augmentation"
-    assert first.accuracy >= 0.75
-
-
-@pytest.mark.slow
-def test_the_command_reports_four_runs_of_equal_steps_and_saves_a_chart(monkeypatch, tmp_path):
+def test_the_command_reports_four_paired_arms_and_can_be_run_again(monkeypatch, tmp_path):
     monkeypatch.setattr(demo_study, "ROUNDS", 5)
     monkeypatch.setattr(demo_study, "GAN_STEPS", 10)
-    app = typer.Typer()
-    app.command()(demo)
-    result = CliRunner().invoke(app, ["--out", str(tmp_path / "new" / "folder")], catch_exceptions=False)
+    out = tmp_path / "new" / "folder"
+    first, again = (
+        CliRunner().invoke(app, ["demo", "--out", str(out)], catch_exceptions=False) for _ in range(2)
+    )
 
-    runs = re.findall(r"([\d.]+)% held-out accuracy after (\d+) steps", result.output)
-    accuracies, steps = zip(*runs, strict=True)
+    line = re.compile(r"([\d.]+%) held-out accuracy after (\d+) steps")
+    accuracies, steps = zip(*line.findall(first.output), strict=True)
     assert (len(set(accuracies)), len(set(steps))) == (4, 1)
-    assert "one seed" in result.output
-    with Image.open(tmp_path / "new" / "folder" / "augmentation.png") as chart:
-        assert chart.width > chart.height > 500
+    assert "one seed" in first.output
+    assert (again.exit_code, line.findall(again.output)) == (0, line.findall(first.output))
+    assert [gain.differs for gain in read_study(out / "study").gains] == [()] * 4
+
+    page = (out / "report.html").read_text("utf-8")
+    assert all(text in page for text in (*accuracies, "on one seed"))
+    for name in "curves.png", "samples.png":
+        with Image.open(out / name) as picture:
+            assert min(picture.size) > 500
 
 
 def test_an_unusable_folder_is_named_before_training(tmp_path):

@@ -9,29 +9,39 @@ from fedloom.errors import SettingError, quoted
 
 
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the chart.")] = Path(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the report and the runs.")] = Path(
         "fedloom-demo"
     ),
 ) -> None:
     """Train FedAvg on 100 skewed clients, offline, and see whether three kinds of augmentation help."""
-    chart = out.expanduser() / "augmentation.png"
+    out = out.expanduser()
     try:
-        chart.parent.mkdir(parents=True, exist_ok=True)
+        out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SettingError(f"--out {quoted(out)} cannot be a folder: {error.strerror}.") from error
 
-    from fedloom.cli import demo_study
-    from fedloom.cli.demo_chart import draw
+    from fedloom.cli import demo_study as study
+    from fedloom.experiments.report import write_report
 
-    study = demo_study.Study()
-    typer.echo(study.description + "\n")
-    results: list[demo_study.Result] = []
-    for result in study.results():
-        results.append(result)
-        typer.echo(f"{result.name:<24}{result.accuracy:.2%} held-out accuracy{result.against(results[0])}")
     typer.echo(
-        f"\nThese are the last round's figures for one seed, on {len(study.test['y']):,} test images, so a gap "
-        "of a few points may be chance."
+        f"FedAvg on Fashion-MNIST: {study.CLIENTS} label-skewed clients (Dirichlet {study.ALPHA}), "
+        f"{study.CLIENTS_PER_ROUND} a round, {study.ROUNDS} rounds.\n"
+        "Every arm has the same cohorts, starting weights and number of steps. "
+        f"The public pool is {study.POOL_ROWS:,} images that no client holds.\n"
     )
-    draw(results, study.pool, study.gan).savefig(chart, dpi=130)
-    typer.echo(f"Learning curves and samples: {chart}")
+    if (runs := out / "study").exists():
+        typer.echo(f"Going on from the runs in {quoted(runs)}. Delete that folder to train afresh.\n")
+    baseline = None
+    for name, outcome in study.outcomes(runs):
+        accuracy, steps = outcome.test["accuracy"], outcome.costs["steps"]
+        gap = "" if baseline is None else f"  ({100 * (accuracy - baseline):+.2f} points)"
+        typer.echo(f"{name:<24}{accuracy:.2%} held-out accuracy after {steps:,} steps{gap}")
+        baseline = accuracy if baseline is None else baseline
+    typer.echo(
+        f"\nThese are the last round's figures for one seed, on {outcome.data['test_rows']:,} test images, "
+        "so a gap of a few points may be chance."
+    )
+    page = write_report(runs, out, title="Does augmenting clients help? FedAvg on Fashion-MNIST")
+    typer.echo(
+        f"Open {quoted(page)} in a browser. The figures, such as curves.png and samples.png, are beside it."
+    )

@@ -1,99 +1,87 @@
-"""The demo's four runs, which differ in their augmentation and in nothing else."""
+"""The demo's four arms, which differ in their augmentation and in nothing else."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import fedloom as fl
-from fedloom import seeds
-from fedloom.augment import Flip, Generate, Rotate, Share, Shift, Step
-from fedloom.data.examples import count_rows, take
-from fedloom.generative import ConditionalGAN
+from fedloom.augment import Flip, Generate, Rotate, Share, Shift
+from fedloom.errors import FedloomError
+from fedloom.experiments import MLP, AutoModel, Experiment, Outcome, Study
 from fedloom.progress import progress
 
 SEED = 0
 CLIENTS, CLIENTS_PER_ROUND, ALPHA = 100, 10, 0.1
 ROUNDS, EVALUATE_EVERY = 100, 5
 POOL_ROWS, GAN_STEPS = 1000, 2000
+CLASSES = (
+    "T-shirt",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
+
+# The last two add as many rows as a client has, spread over all the labels.
+ARMS: dict[str, Any] = {
+    "No augmentation": [],
+    "Flip, rotate and shift": [Flip(), Rotate(10), Shift(0.05)],
+    "Rows from the pool": lambda pool: [Share(pool.examples, labels="all", count=1.0)],
+    "Rows from a GAN": lambda pool: [Generate(pool.gan(steps=GAN_STEPS), labels="all", count=1.0)],
+}
 
 
-@dataclass(frozen=True)
-class Result:
-    name: str
-    curve: dict[int, float]
-    """Held-out accuracy by round."""
-    steps: int
-
-    @property
-    def accuracy(self) -> float:
-        return self.curve[max(self.curve)]
-
-    def against(self, baseline: "Result") -> str:
-        gap = "" if self is baseline else f"  ({100 * (self.accuracy - baseline.accuracy):+.2f} points)"
-        return f" after {self.steps:,} steps{gap}"
+def outcomes(folder: Path) -> Iterator[tuple[str, Outcome]]:
+    """Run the study in `folder`, and give each arm's outcome, the baseline's first."""
+    base, names = _experiment(), list(ARMS)
+    # A study sets up all its arms before it runs one. In two goes, the first results do not wait for the GAN.
+    for done, end in (0, 2), (2, len(names)):
+        with ExitStack() as bars:
+            arms = {name: {"augment": ARMS[name], "callbacks": [_Bar(name, bars)]} for name in names[:end]}
+            result = Study.vary(base, arms, seeds=[SEED]).run(folder, progress=False)
+        if result.failed:
+            raise FedloomError(f"{result.failed[0].arm}: {result.failed[0].error}")
+        for name in names[done:end]:
+            yield name, result.outcomes[result.conditions[0], name][SEED]
 
 
-class Study:
-    """Label-skewed clients, a public pool and a test set, no two of which share a row."""
-
-    def __init__(self) -> None:
-        train, self.test = fl.datasets.fashion_mnist_sample()
-        order = seeds.rng(SEED, "demo/pool").permutation(count_rows(train))
-        self.pool, private = take(train, order[:POOL_ROWS]), take(train, order[POOL_ROWS:])
-        self.clients = fl.from_arrays(private, fl.partition.Dirichlet(CLIENTS, ALPHA), seed=SEED)
-        self.description = (
-            f"FedAvg on Fashion-MNIST: {count_rows(private):,} images over {CLIENTS} label-skewed clients "
-            f"(Dirichlet {ALPHA}), {CLIENTS_PER_ROUND} a round, {ROUNDS} rounds.\n"
-            "Every run has the same cohorts, starting weights and number of steps. "
-            f"The public pool is {POOL_ROWS:,} other images."
-        )
-
-    @cached_property
-    def gan(self) -> ConditionalGAN:
-        return ConditionalGAN.train(self.pool, steps=GAN_STEPS, seed=SEED)
-
-    def results(self) -> Iterator[Result]:
-        """Each run as it ends. The last two add as many rows as a client has, spread over all the labels."""
-        yield self._run("No augmentation", [])
-        yield self._run("Flip, rotate and shift", [Flip(), Rotate(10), Shift(0.05)])
-        yield self._run("Rows from the pool", [Share(self.pool, labels="all", count=1.0)])
-        yield self._run("Rows from a GAN", [Generate(self.gan, labels="all", count=1.0)])
-
-    def _run(self, name: str, augment: Sequence[Step]) -> Result:
-        simulation = fl.Simulation(
-            _model(),
-            self.clients,
-            fl.algorithms.fedavg(fl.optim.SGD(_learning_rate)),
-            clients_per_round=CLIENTS_PER_ROUND,
-            batch_size=20,
-            augment=augment,
-            seed=SEED,
-        )
-        curve, steps = {}, 0
-        with progress(f"{name:<23}", ROUNDS) as advance:
-            state = simulation.init()
-            while state.round < ROUNDS:
-                state, metrics = simulation.step(state)
-                steps += metrics["steps"]
-                if state.round % EVALUATE_EVERY == 0:
-                    curve[state.round] = simulation.evaluate(state, self.test)["accuracy"]
-                advance(1, f"round {state.round}/{ROUNDS}")
-        return Result(name, curve, steps)
+def _experiment() -> Experiment:
+    train, test = fl.datasets.fashion_mnist_sample()
+    return Experiment(
+        fl.from_clients({"all": train}, classes=CLASSES),
+        AutoModel(MLP((200,)), metrics=["accuracy"], standardize=False),
+        fl.algorithms.fedavg(fl.optim.SGD(_falling_rate)),
+        ROUNDS,
+        test=test,
+        pool=POOL_ROWS,
+        partition=fl.partition.Dirichlet(CLIENTS, ALPHA),
+        training={"clients_per_round": CLIENTS_PER_ROUND, "batch_size": 20, "evaluate_every": EVALUATE_EVERY},
+    )
 
 
-def _learning_rate(round: int) -> float:
+def _falling_rate(round: int) -> float:
     """Falling to zero, so that the last rounds depend less on which few clients they draw."""
     return 0.15 * (1 - round / ROUNDS)
 
 
-def _model() -> "fl.Model":
-    import keras
+class _Bar:
+    """A callback that shows one arm's rounds. A study's own bar would move only between arms."""
 
-    def network() -> Any:
-        layers = keras.layers
-        return keras.Sequential(
-            [keras.Input((28, 28, 1)), layers.Flatten(), layers.Dense(200, "relu"), layers.Dense(10)]
-        )
+    def __init__(self, name: str, bars: ExitStack) -> None:
+        self._name, self._bars = name, bars
+        self._advance: Any = None
 
-    return fl.Model(network, keras.losses.SparseCategoricalCrossentropy(from_logits=True), ["accuracy"])
+    def __call__(self, state: "fl.State", metrics: object) -> None:
+        if self._advance is None:
+            self._advance = self._bars.enter_context(
+                progress(f"{self._name:<23}", ROUNDS, done=state.round - 1)
+            )
+        self._advance(1, f"round {state.round}/{ROUNDS}")
+        if state.round == ROUNDS:
+            self._bars.close()
