@@ -1,0 +1,195 @@
+"""A `fedloom.Simulation` behind TFF's `initialize` and `next`."""
+
+import random
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from os import PathLike
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from fedloom.algorithms import Algorithm
+from fedloom.errors import SettingError
+from fedloom.simulation import Simulation, State
+from fedloom.simulation.folder.states import load_state, save_state
+from fedloom.tff.learning.aggregators import measurements
+from fedloom.tff.learning.cohort import Cohort
+from fedloom.tff.learning.models import ModelWeights, VariableModel, paired
+from fedloom.tff.learning.scheduled import Scheduled
+from fedloom.tff.missing import not_offered
+from fedloom.trees import is_finite, map_leaves
+
+
+class LearningAlgorithmState(NamedTuple):
+    """A value: `next` returns a new one, and the old one stays usable."""
+
+    global_model_weights: ModelWeights
+    distributor: tuple[()]
+    client_work: Any
+    aggregator: Any
+    finalizer: Any
+
+    @property
+    def model(self) -> ModelWeights:
+        """The old name of `global_model_weights`."""
+        return self.global_model_weights
+
+
+class LearningProcessOutput(NamedTuple):
+    state: LearningAlgorithmState
+    metrics: dict[str, Any]
+
+
+def with_weights(state: LearningAlgorithmState, weights: ModelWeights) -> LearningAlgorithmState:
+    paired(checked(state).global_model_weights, weights)
+    return state._replace(global_model_weights=weights.convert_variables_to_arrays())
+
+
+def checked(state: Any) -> LearningAlgorithmState:
+    if not isinstance(state, LearningAlgorithmState):
+        mend = "result.state" if isinstance(state, LearningProcessOutput) else "process.initialize()"
+        raise SettingError(f"Expected a state, such as {mend}, not {type(state).__name__}.")
+    return state
+
+
+def pooled(metrics: Mapping[str, Any], model: VariableModel, examples: int, batches: int) -> dict[str, Any]:
+    """The model's metrics and loss with the two counts, in TFF's order and types."""
+    left_out = {"loss", *(f"{head.prefix}loss" for head in model.model.heads)}
+    names = [*(name for name in metrics if name not in left_out), "loss"]
+    found: dict[str, Any] = OrderedDict((name, np.asarray(metrics[name], np.float32)[()]) for name in names)
+    found.setdefault("num_examples", np.int64(examples))
+    found.setdefault("num_batches", np.int64(batches))
+    return found
+
+
+class Process:
+    """What training and evaluation share. `simulation` is the `fedloom.Simulation` that does the work."""
+
+    def __init__(
+        self, model: VariableModel, algorithm: Algorithm, clients_per_round: int | None = None
+    ) -> None:
+        self._model = model
+        # Read from Python's generator without drawing, so keras.utils.set_random_seed fixes dropout and noise.
+        seed = hash(random.getstate()[1]) % 2**32
+        self.simulation = Simulation(
+            model.model, None, algorithm, clients_per_round=clients_per_round, seed=seed
+        )
+        self._start = self.simulation.init()
+        self.initialize = _Initialize(self._first_state)
+
+    def get_model_weights(self, state: LearningAlgorithmState) -> ModelWeights:
+        """The state's weights."""
+        return checked(state).global_model_weights
+
+    def set_model_weights(
+        self, state: LearningAlgorithmState, weights: ModelWeights
+    ) -> LearningAlgorithmState:
+        """The state, with a copy of these weights in the place of its own."""
+        return with_weights(state, weights)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise not_offered("process", name)
+
+    def _first_state(self) -> LearningAlgorithmState:
+        return LearningAlgorithmState(self._model.in_order(self._start.weights), (), (), (), ())
+
+    def _holding(self, weights: ModelWeights) -> State:
+        return self._start.with_weights(self._model.by_name(weights))
+
+
+class LearningProcess(Process):
+    """Federated training, one round for each call of `next`."""
+
+    def next(self, state: LearningAlgorithmState, client_data: Any) -> LearningProcessOutput:
+        """One round on a list with, for each client, anything that yields batches."""
+        before, algorithm = self.to_fedloom(state), self.simulation.algorithm
+        cohort = Cohort(client_data, self._model, whole=algorithm.full_batch)
+        after, flat = self.simulation.step(before, cohort)
+        if after.memory:
+            raise SettingError(
+                "This aggregator remembers clients, but here they have no ids. Use fedloom.Simulation for it."
+            )
+        diverged = not is_finite(after.weights) and is_finite(before.weights)
+        if diverged:
+            after = replace(after, weights=before.weights, server=before.server)
+
+        # A step's metrics are the model's, then the counts from "processed" to "rejected", then the aggregator's.
+        names = list(flat)
+        own = {name: flat[name] for name in names[: names.index("processed")]}
+        rest = {name: flat[name] for name in names[names.index("rejected") + 1 :]}
+        batches = sum(count for client, count in cohort.num_batches.items() if client not in flat["rejected"])
+        work: dict[str, Any] = OrderedDict(train=pooled(own, self._model, flat["processed"], batches))
+        if isinstance(algorithm.client_optimizer, Scheduled):
+            work["client_learning_rate"] = np.float32(algorithm.client_optimizer.rate_in(before.round))
+        nested = measurements(algorithm.aggregator, after.aggregator, rest, algorithm.weighting != "uniform")
+        metrics = OrderedDict(
+            distributor=(),
+            client_work=work,
+            aggregator=nested | rest,
+            finalizer=OrderedDict(update_non_finite=np.int32(diverged)),
+        )
+        return LearningProcessOutput(self.from_fedloom(after), metrics)
+
+    def to_fedloom(self, state: LearningAlgorithmState) -> State:
+        """The same state, for `process.simulation`."""
+        held = self._holding(checked(state).global_model_weights)
+        self._check_form(state.finalizer, state.aggregator)
+        return replace(
+            held, round=state.client_work["round"], server=state.finalizer, aggregator=state.aggregator
+        )
+
+    def from_fedloom(self, state: State) -> LearningAlgorithmState:
+        """The same state, for `next`."""
+        self.simulation.engine_of(state)
+        self._check_form(state.server, state.aggregator)
+        weights = self._model.in_order(state.weights)
+        return LearningAlgorithmState(weights, (), {"round": state.round}, state.aggregator, state.server)
+
+    def save_state(self, state: LearningAlgorithmState, path: str | PathLike[str]) -> None:
+        """Write the weights, the round, and the optimizer's and aggregator's state to one file."""
+        save_state(self.to_fedloom(state), path)
+
+    def load_state(self, path: str | PathLike[str]) -> LearningAlgorithmState:
+        """The state that `save_state` wrote, from a process that was built alike."""
+        return self.from_fedloom(load_state(path))
+
+    def _first_state(self) -> LearningAlgorithmState:
+        return self.from_fedloom(self._start)
+
+    def _check_form(self, server: Any, aggregator: Any) -> None:
+        def form(server: Any, aggregator: Any) -> object:
+            return map_leaves(np.ndim, {"server": server, "aggregator": aggregator})
+
+        if form(server, aggregator) != form(self._start.server, self._start.aggregator):
+            raise SettingError(
+                "This state is of a process with another server optimizer or aggregator. To keep its weights, "
+                "use process.set_model_weights(process.initialize(), state.global_model_weights)."
+            )
+
+
+class _Initialize:
+    """`process.initialize`, with the `type_signature` that tutorials print."""
+
+    def __init__(self, first: Callable[[], LearningAlgorithmState]) -> None:
+        self._first = first
+
+    def __call__(self) -> LearningAlgorithmState:
+        return self._first()
+
+    @property
+    def type_signature(self) -> "_Signature":
+        trainable, frozen = (
+            ",".join(f"{weight.dtype}[{','.join(map(str, weight.shape))}]" for weight in part)
+            for part in self().global_model_weights
+        )
+        return _Signature(
+            f"( -> <global_model_weights=<trainable=<{trainable}>,non_trainable=<{frozen}>>>@SERVER)"
+        )
+
+
+class _Signature(str):
+    def formatted_representation(self) -> str:
+        return str(self)
+
+    compact_representation = formatted_representation

@@ -1,0 +1,19 @@
+"""Clients' data and cohorts, with the names that TFF had here until version 0.18."""
+
+from fedloom.tff.missing import explain_missing
+from fedloom.tff.simulation import datasets
+from fedloom.tff.simulation.datasets import ClientData, FilePerUserClientData, TransformingClientData
+from fedloom.tff.simulation.datasets import TestClientData as FromTensorSlicesClientData
+from fedloom.tff.simulation.datasets.stored import HDF5ClientData
+from fedloom.tff.simulation.sampling import build_uniform_sampling_fn
+
+__all__ = [
+    "ClientData",
+    "FilePerUserClientData",
+    "FromTensorSlicesClientData",
+    "HDF5ClientData",
+    "TransformingClientData",
+    "build_uniform_sampling_fn",
+    "datasets",
+]
+__getattr__ = explain_missing(__name__)
