@@ -88,5 +88,5 @@ def _pieces(value: Any) -> Iterator[bytes | memoryview]:
         yield from _pieces(array.tolist())
     else:
         # Python's own repr has the object's address in it.
-        has_text = type(value).__repr__ is not object.__repr__
+        has_text = any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1])
         yield from _pieces(repr(value) if has_text else type(value).__name__)

@@ -135,7 +135,7 @@ class Keeper:
     def _write_manifest(self, kept: Manifest | None, asked: Manifest, training_from: int | None) -> None:
         environment = asked.pop("environment")
         if kept is None or self._saved is None:
-            new = asked | {"environments": [], "note": kept and kept.get("note")}
+            new: Manifest = asked | {"environments": [], "note": kept and kept.get("note")}
         else:
             new = dict(kept)
         used = new["environments"]

@@ -47,7 +47,7 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
 def structure(net: Any, within: tuple[int, ...] = ()) -> dict[str, Any]:
     """A Keras or torch network's layers and their settings, without the weights' values."""
     own = {name: each for name, each in _arguments(net) if networks.is_setting(name, each[0])}
-    inside = {"layers": [structure(layer, within) for layer in networks.layers_of(net)]}
+    inside: dict[str, Any] = {"layers": [structure(layer, within) for layer in networks.layers_of(net)]}
     inside |= {"wiring": networks.wiring_of(net)}
     return _named(type(net)) | changed(own, within) | {key: v for key, v in inside.items() if v}
 
