@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from fedloom.data.standardize import Standardize
 from fedloom.engines.model import Model
 from fedloom.errors import DataError, SettingError, name_of, quoted
 from fedloom.experiments.names import unknown
-from fedloom.experiments.networks import CNN, MLP, NETWORKS
+from fedloom.experiments.networks import CNN, MLP, BuiltIn
 
 _MOST_CLASSES = 10_000
 
@@ -41,6 +41,11 @@ class Task:
                 f'"y" runs from {labels[0]} to {labels[-1]}. Number the classes from 0, or make quantities floats.'
             )
         return tuple(map(str, range(max(2, int(labels[-1]) + 1))))
+
+    @cached_property
+    def outputs(self) -> int:
+        """One for each class, or for each number in a row of `y`."""
+        return len(self.classes) if self.classes else int(next(self._column("y"))[0].size)
 
     @cached_property
     def scaling(self) -> Standardize:
@@ -84,22 +89,20 @@ class AutoModel:
         import keras
 
         net = self.net or (CNN() if len(task.input_shape) in (2, 3) else MLP())
-        loss: Any = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        loss: Any = partial(keras.losses.sparse_categorical_crossentropy, from_logits=True)
         metrics, weights, unit = ["accuracy", "f1_macro"], None, None
         if task.classes is None:
             loss, metrics = "mse", ["mae", "rmse"]
-            if isinstance(net, NETWORKS):
+            if isinstance(net, BuiltIn):
                 # The network works in standard deviations, so one learning rate suits any unit.
                 unit = Standardize.fit(task.rows, "y", axis=None)
                 weights = None if self.loss else [unit.std[0] ** -2]
-        outputs = len(task.classes) if task.classes else next(task._column("y"))[0].size
-        sizes = {"input_shape": task.input_shape, "outputs": outputs}
+        sizes = {"input_shape": task.input_shape, "outputs": task.outputs}
 
         def build() -> Any:
-            made = net(**{name: sizes[name] for name in inspect.signature(net).parameters if name in sizes})
             if unit is not None:
-                made.add(keras.layers.Rescaling(unit.std[0], unit.mean[0]))
-            return made
+                return net(*sizes.values(), keras.layers.Rescaling(unit.std[0], unit.mean[0]))
+            return net(**{name: sizes[name] for name in inspect.signature(net).parameters if name in sizes})
 
         build.__name__ = name_of(getattr(net, "func", net))
         return Model(

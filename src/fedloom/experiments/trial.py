@@ -42,7 +42,8 @@ class Trial:
         documents.check_ours(self.folder, TRAINING, "an experiment")
         out = self.folder / TRAINING
         has_begun = manifest.read(out) is not None
-        self.simulation.run(0, **self.options, out=out if has_begun else None, progress=False)
+        where = {"out": out} if has_begun else {"checkpoint_every": None}
+        self.simulation.run(0, **self.options | where, progress=False)
         if not has_begun:
             findings.samples(self.simulation)  # This tries the augmentation.
         elif (done := len(RunFolder(out).history())) > self.experiment.rounds:
