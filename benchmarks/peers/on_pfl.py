@@ -57,7 +57,7 @@ FederatedAveraging().run(
     NNAlgorithmParams(1 + TIMED_ROUNDS, 10**6, len(clients), None),
     SimulatedBackend(federation, None, postprocessors=[WeightByDatapoints()]),
     PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), 1.0)),
-    NNTrainHyperParams(workload.epochs, LEARNING_RATE, workload.batch_size),
+    NNTrainHyperParams(workload.batch_size, workload.epochs, LEARNING_RATE),
     NNEvalHyperParams(None),
     [Clock()],
     send_metrics_to_platform=False,

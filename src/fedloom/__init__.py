@@ -7,7 +7,17 @@ from fedloom.backend import prefer_jax
 from fedloom.errors import FedloomError, FedloomWarning
 
 if TYPE_CHECKING:
-    from fedloom import aggregate, algorithms, augment, datasets, generative, metrics, optim, partition
+    from fedloom import (
+        aggregate,
+        algorithms,
+        augment,
+        datasets,
+        experiments,
+        generative,
+        metrics,
+        optim,
+        partition,
+    )
     from fedloom.data.adapters import from_dataset
     from fedloom.data.examples import Examples
     from fedloom.data.federation import Federation
@@ -16,22 +26,29 @@ if TYPE_CHECKING:
     from fedloom.data.memory import from_arrays, from_clients, from_function
     from fedloom.data.standardize import Standardize
     from fedloom.data.table import from_table
+    from fedloom.engines.balance import pooled_class_weights
     from fedloom.engines.model import Model
     from fedloom.formats.load import load
     from fedloom.simulation import Run, Simulation, State
+    from fedloom.simulation.baselines import Baselines, baselines
+    from fedloom.simulation.client_table import ClientTable
+    from fedloom.simulation.folder import RunFolder, load_state, save_state
 
 prefer_jax()
 
-# Names load on first use, so that importing fedloom loads no framework.
-_ROOMS = ("aggregate", "algorithms", "augment", "datasets", "generative", "metrics", "optim", "partition")
+# Names load on first use, so that importing fedloom loads no framework. Those with no home are packages.
 _HOMES = {
+    "Baselines": "simulation.baselines",
+    "ClientTable": "simulation.client_table",
     "Examples": "data.examples",
     "Federation": "data.federation",
     "Model": "engines.model",
     "Run": "simulation",
+    "RunFolder": "simulation.folder",
     "Simulation": "simulation",
     "Standardize": "data.standardize",
     "State": "simulation",
+    "baselines": "simulation.baselines",
     "from_arrays": "data.memory",
     "from_clients": "data.memory",
     "from_dataset": "data.adapters",
@@ -40,22 +57,30 @@ _HOMES = {
     "from_image_folder": "data.images",
     "from_table": "data.table",
     "load": "formats.load",
+    "load_state": "simulation.folder",
+    "pooled_class_weights": "engines.balance",
+    "save_state": "simulation.folder",
 }
 
 __all__ = [
+    "Baselines",
+    "ClientTable",
     "Examples",
     "Federation",
     "FedloomError",
     "FedloomWarning",
     "Model",
     "Run",
+    "RunFolder",
     "Simulation",
     "Standardize",
     "State",
     "aggregate",
     "algorithms",
     "augment",
+    "baselines",
     "datasets",
+    "experiments",
     "from_arrays",
     "from_clients",
     "from_dataset",
@@ -65,17 +90,20 @@ __all__ = [
     "from_table",
     "generative",
     "load",
+    "load_state",
     "metrics",
     "optim",
     "partition",
+    "pooled_class_weights",
+    "save_state",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _ROOMS:
-        return import_module(f"fedloom.{name}")
     if name in _HOMES:
         return getattr(import_module(f"fedloom.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"fedloom.{name}")
     raise AttributeError(f"module 'fedloom' has no attribute {name!r}")
 
 
