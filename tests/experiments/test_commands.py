@@ -61,7 +61,7 @@ def test_a_quantity_in_large_units_is_learnt(file, command, tmp_path):
     )
     changes = ["--set", "data.label=price", "--set", "rounds=10"]
     assert "to predict a quantity" in command("run", file, *changes).stdout
-    assert "Error" not in command("export", file, tmp_path / "model", *changes).stderr
+    assert command("export", file, tmp_path / "model", *changes).exit_code == 0
     assert Predictor(tmp_path / "model").predict(np.array([[100.0]])) == pytest.approx([350_000], rel=1e-3)
 
 

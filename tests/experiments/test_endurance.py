@@ -63,6 +63,7 @@ def test_a_killed_study_ends_bit_for_bit_like_another(file, command, contents, t
     assert command(*arguments, "--out", folder).exit_code == 0
 
     def kept(folder):
+        # Matplotlib salts an SVG's ids, and a manifest lists the libraries that its process had loaded.
         files = contents(folder).items()
         return {
             name: data for name, data in files if not name.endswith((".svg", ".partial", "manifest.json"))

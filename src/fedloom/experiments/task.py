@@ -101,7 +101,7 @@ class AutoModel:
 
         def build() -> Any:
             if unit is not None:
-                return net(*sizes.values(), keras.layers.Rescaling(unit.std[0], unit.mean[0]))
+                return net(*sizes.values(), _unscaling(unit, task.outputs))
             return net(**{name: sizes[name] for name in inspect.signature(net).parameters if name in sizes})
 
         build.__name__ = name_of(getattr(net, "func", net))
@@ -121,3 +121,11 @@ class AutoModel:
             if str(name) not in classes:
                 raise SettingError(f"class_weight: {unknown('class', name, classes)}")
         return {classes.index(str(name)): weight for name, weight in self.class_weight.items()}
+
+
+def _unscaling(unit: Standardize, outputs: int) -> Any:
+    """A frozen layer from standard deviations back to the target's own unit."""
+    from keras import initializers, layers
+
+    scale, offset = initializers.Identity(unit.std[0]), initializers.Constant(unit.mean[0])
+    return layers.Dense(outputs, kernel_initializer=scale, bias_initializer=offset, trainable=False)
