@@ -1,15 +1,15 @@
 """TFF's three ready-made aggregators, composed of fedloom's with TFF's constants."""
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fedloom.aggregate import Adaptive, Aggregator, Clip, DifferentialPrivacy, Mean, Quantize, Zero
+from fedloom.aggregate import Adaptive, Aggregator, Clip, DifferentialPrivacy, Mean, Quantize, Turn, Zero
 from fedloom.errors import whole_number
-from fedloom.trees import Nest, Tree, count_bytes
+from fedloom.trees import Nest, Tree
 
 _ZEROING = Adaptive(10.0, quantile=0.98, learning_rate=math.log(10), multiplier=2.0, increment=1.0)
 _CLIPPING = Adaptive(1.0, quantile=0.8, learning_rate=0.2)
@@ -76,4 +76,7 @@ class _QuantizeLarge(Quantize):
     def _compress(self, value: Tree, rng: np.random.Generator) -> tuple[Tree, int]:
         large = {name: array for name, array in value.items() if array.size > _SENT_WHOLE_UP_TO}
         decoded, size = super()._compress(large, rng)
-        return value | decoded, size + count_bytes(value) - count_bytes(large)
+        return value | decoded, size
+
+    def conclude(self, counts: Counter[str], turn: Turn) -> tuple[Nest, dict[str, Any]]:
+        return {}, {}  # TFF counts no bytes.

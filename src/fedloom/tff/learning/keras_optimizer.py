@@ -68,6 +68,7 @@ class _Scoped(keras.optimizers.Optimizer):  # type: ignore[misc]
     assign_sub = BaseOptimizer.assign_sub
     _apply_weight_decay = BaseOptimizer._apply_weight_decay
     _backend_update_step = BaseOptimizer._backend_update_step
+    _var_key = BaseOptimizer._var_key
 
 
 class KerasOptimizer(Optimizer):

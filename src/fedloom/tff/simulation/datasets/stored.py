@@ -73,7 +73,10 @@ def load_and_parse_sql_client_data(
     }
     path = Path(database_filepath).expanduser()
     clients = _opened(path, split_name, lambda split: load(path, split, features=features))
-    return FederationClientData(clients.map(lambda rows: {name: rows[name] for name in features}))
+    if any(clients.peek(client_id).keys() != features.keys() for client_id in clients.client_ids[:1]):
+        # Only where it must be: a mapped cohort cannot be saved as a reference.
+        clients = clients.map(lambda rows: {name: rows[name] for name in features})
+    return FederationClientData(clients)
 
 
 def save_to_sql_client_data(

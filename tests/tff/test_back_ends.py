@@ -1,0 +1,69 @@
+"""Keras keeps one back end for a process, and this one's is JAX. The checks on TensorFlow get their own."""
+
+import importlib
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import keras
+import pytest
+
+from fedloom import backend
+
+ROOT = Path(__file__).parents[2]
+needs_tensorflow = pytest.mark.skipif(not find_spec("tensorflow"), reason="TensorFlow is not installed")
+
+
+def run(*arguments, **variables):
+    env = {name: value for name, value in os.environ.items() if name != "KERAS_BACKEND"} | variables
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=env,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if done.returncode:
+        pytest.fail(f"{done.stdout}\n{done.stderr[-3000:]}", pytrace=False)
+    return done.stdout
+
+
+@pytest.mark.slow
+@needs_tensorflow
+def test_every_check_on_tensorflow():
+    options = "-q", "--tb=short", "-p", "no:cacheprovider", "-o", "python_files=check_*.py"
+    assert " passed" in run("-m", "pytest", "tests/tff/on_tensorflow", *options, KERAS_BACKEND="tensorflow")
+
+
+@pytest.mark.slow
+@needs_tensorflow
+def test_tensorflow_may_be_imported_first(tmp_path):
+    program = "import tensorflow as tf, fedloom.tff, keras; print(keras.backend.backend())"
+    assert run("-c", program, KERAS_HOME=str(tmp_path)).split() == ["tensorflow"]
+
+
+@pytest.mark.parametrize(
+    ("users", "loaded", "expected"),
+    [("", False, "tensorflow"), ("jax", False, "jax"), ("torch", False, "torch"), ("", True, "jax")],
+)
+def test_only_our_own_default_gives_way(monkeypatch, users, loaded, expected):
+    monkeypatch.setattr(backend, "_default", None)
+    monkeypatch.setenv("KERAS_BACKEND", users)
+    monkeypatch.delitem(sys.modules, "keras")
+    backend.prefer_jax()
+    if loaded:
+        monkeypatch.setitem(sys.modules, "keras", keras)
+    backend.prefer_tensorflow()
+    assert os.environ["KERAS_BACKEND"] == expected
+
+
+@pytest.mark.slow
+@needs_tensorflow
+def test_the_layer_works_on_jax_too():
+    recordings = importlib.import_module("tests.tff.on_tensorflow.check_recordings")
+    assert keras.backend.backend() == "jax"
+    recordings.test_the_old_spelling_with_keras_optimizers("binary_client_adam")
+    recordings.test_the_new_spelling("server_yogi")
