@@ -94,3 +94,9 @@ def test_mistakes_are_named(tmp_path, line, message):
     with pytest.raises(fl.FedloomError, match=message):
         run(line)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_tables_columns_can_be_chosen(tmp_path):
+    (tmp_path / "v.csv").write_text("when,ward,age,ill\n2020-01-02,12,30,0\n2020-03-04,3,40,1\n")
+    run("convert v.csv out --label ill --feature age --feature 1 --categorical ward")
+    assert fl.load("out")["all"]["x"].tolist() == [[30, 0, 1], [40, 1, 0]]

@@ -181,3 +181,28 @@ def test_real_files(real_data):
         clients = fl.from_arrays(digits[split], fl.partition.ByColumn("writer"))
         assert (sum(clients.sizes().values()), len(clients)) == (rows, writers)
     assert fl.from_files(real_data / "tfrecord" / "mnist.tfrecord").sizes()["mnist"] == 1000
+
+
+@pytest.mark.parametrize("label", [3, 3.0, "3"])
+@pytest.mark.parametrize("classes", [[1, 3, 5, 10], {10, 5, 3, 1}, np.array([1.0, 3, 5, 10])])
+def test_labels_are_looked_up_in_classes_that_are_numbers(folder, label, classes):
+    clients = fl.from_files(folder, lambda path: (np.load(path), label), classes)
+    assert (clients["7_dog"]["y"].tolist(), clients.classes) == ([1, 1], ("1", "3", "5", "10"))
+
+
+def test_a_set_of_files_has_one_order(tmp_path):
+    for name in "abcdefgh":
+        (tmp_path / f"{name}.npy").touch()
+    assert list(fl.from_files(set(tmp_path.iterdir()))) == list("abcdefgh")
+
+
+def test_a_frame_of_numbers_and_dummies_is_a_matrix(folder):
+    features = pd.get_dummies(pd.DataFrame({"age": [1.5, 2], "sex": ["f", "m"]}))
+    x = fl.from_files(folder, lambda path: (features, 0))["7_dog"]["x"]
+    np.testing.assert_array_equal(x, np.array([[1.5, 1, 0], [2, 0, 1]]), strict=True)
+
+
+@pytest.mark.parametrize("call", [fl.from_image_folder, fl.load, lambda path: fl.from_clients({}).save(path)])
+def test_what_is_no_path_is_refused(call):
+    with pytest.raises(fl.FedloomError, match="Expected the path"):
+        call(None)

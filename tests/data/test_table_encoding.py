@@ -194,3 +194,45 @@ def test_heart_disease(real_data):
     # Cleveland writes the chest pain's type as 1.0 to 4.0, and the others as 1 to 4.
     pain = fl.from_table(folder, label=-1, features=[2], categorical=[2]).pooled()["x"]
     np.testing.assert_array_equal(pain, raw[:, [2]] == [1, 2, 3, 4])
+
+
+def test_the_warning_says_whose_mean_it_is_and_points_at_the_caller(train, write):
+    path = write("age,colour,sick\n?,red,no\n1,red,no\n")
+    with pytest.warns(fl.FedloomWarning, match="any that you hold out later included") as caught:
+        fl.from_table(path, label="sick")
+    assert caught[0].filename == __file__
+    with pytest.warns(fl.FedloomWarning, match="mean in the table that like= was read from"):
+        fl.from_table(path, like=train)
+
+
+def test_new_rows_with_no_labels_are_told_to_say_so(train, write):
+    with pytest.raises(fl.FedloomError, match=r'no column "sick".*label=None'):
+        fl.from_table(write("age,colour\n1,red\n"), like=train)
+
+
+def test_a_separator_at_the_end_of_new_rows_does_not_shift_their_features(write):
+    label_last, label_first = (fl.from_table(write("1,5,0\n0,7,1\n"), label=label) for label in (-1, 0))
+    assert fl.from_table(write("8,9,\n"), label=None, like=label_last)["all"]["x"].tolist() == [[8, 9]]
+    assert fl.from_table(write("1,8,9,\n"), like=label_first)["all"]["x"].tolist() == [[8, 9]]
+    with pytest.raises(fl.FedloomError, match=r"empty last column.*header="):
+        fl.from_table(write("8,9,\n"), label=None, like=label_first)
+
+
+def test_a_set_of_features_has_one_order():
+    table = pd.DataFrame([range(9)], columns=list("abcdefghy"))
+    assert fl.from_table(table, "y", features=set("hgfedcba"))["all"]["x"].tolist() == [list(range(8))]
+
+
+def test_classes_may_be_listed_as_floats(write):
+    clients = fl.from_table(write("a,y\n5,2\n6,1\n"), "y", classes=np.array([1.0, 2.0]))
+    assert (clients["all"]["y"].tolist(), clients.classes) == ([1, 0], ("1", "2"))
+
+
+def test_a_kept_column_groups_a_split(write):
+    path = write("site,Patient,age,y\na,007,1,0\na,7,2,1\nb,007,3,0\nb,7,4,1\n")
+    clients = fl.from_table(path, "y", "site", keep=["patient"])
+    assert (clients["b"]["x"].tolist(), clients["b"]["patient"].tolist()) == ([[3], [4]], ["007", "7"])
+    sides = clients.split_examples(0.5, group="patient")
+    assert sorted(side.pooled()["x"].tolist() for side in sides) == [[[1], [3]], [[2], [4]]]
+    with pytest.raises(fl.FedloomError, match="name is taken"):
+        fl.from_table(path, "age", keep="y")

@@ -15,6 +15,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import fedloom as fl
+from fedloom.data.table import read
 
 CLEAN = (
     "site,age,income,colour,outcome\n"
@@ -102,6 +103,50 @@ def test_no_header(tmp_path, text):
     path = save(tmp_path, text.partition("\n")[2])
     assert contents(fl.from_table(path, label=-1, client=0)) == EXPECTED
     assert contents(fl.from_table(path, label="outcome", client="site", header=ROWS[0])) == EXPECTED
+
+
+@pytest.mark.parametrize("end", [",", ", ", ",,"])
+def test_no_header_and_a_separator_at_the_end_of_each_row(tmp_path, end):
+    path = save(tmp_path, CLEAN.partition("\n")[2].replace("\n", f"{end}\n"))
+    assert contents(fl.from_table(path, label=-1, client=0)) == EXPECTED
+    path = save(tmp_path, f"5,0,007{end}\n3,1,7{end}\n")
+    assert contents(fl.from_table(path, label=-2, client=-1)) == {"007": ([[5]], [0]), "7": ([[3]], [1])}
+
+
+def test_a_last_column_counts_if_any_table_has_a_value_in_it(tmp_path):
+    tables = [save(tmp_path, "1,5,\n", "a.csv"), save(tmp_path, "0,6,7,\n", "b.csv")]
+    assert contents(fl.from_table(tables, label=0, fill=-1)) == {"a": ([[5, -1]], [1]), "b": ([[6, 7]], [0])}
+
+
+def test_ids_stay_as_typed_where_a_later_table_has_another_order(tmp_path):
+    tables = [save(tmp_path, "site,a,y\n7,1,0\n", "a.csv"), save(tmp_path, "a,site,y\n2,007,1\n", "b.csv")]
+    assert contents(fl.from_table(tables, label="y", client=0)) == {"7": ([[1]], [0]), "007": ([[2]], [1])}
+
+
+def test_one_table_with_a_header_and_one_without(tmp_path):
+    tables = [save(tmp_path, "5,1\n", "a.csv"), save(tmp_path, "a,y\n2,1\n", "b.csv")]
+    with pytest.raises(fl.FedloomError, match=r"b\.csv.* has a header, but .*a\.csv.* has none"):
+        fl.from_table(tables, label=-1)
+
+
+def test_the_limit_on_columns(tmp_path):
+    with pytest.raises(fl.FedloomError, match="200,001 columns, and the limit is 200,000"):
+        fl.from_table(save(tmp_path, "1," * 200_000 + "1\n"), label=-1)
+
+
+def test_the_limit_on_categories():
+    table = pa.table({"word": [f"w{n}" for n in range(10_001)]})
+    with pytest.raises(fl.FedloomError, match=r"10,001 values.*up to 10,000"):
+        fl.from_table(table, label=None, categorical="word")
+
+
+def test_the_limit_on_a_gzipped_table(tmp_path, monkeypatch):
+    path = save(tmp_path, SAME["gzip"])
+    monkeypatch.setattr(read, "MAX_INFLATED", len(CLEAN.encode()))
+    assert contents(fl.from_table(path, label="outcome", client="site")) == EXPECTED
+    monkeypatch.setattr(read, "MAX_INFLATED", len(CLEAN.encode()) - 1)
+    with pytest.raises(fl.FedloomError, match=r"table\.csv.*unpacks to more than"):
+        fl.from_table(path, label="outcome", client="site")
 
 
 REFUSED = {
@@ -288,10 +333,10 @@ def test_a_damaged_file_gives_finite_numbers_or_our_error(folder, base, edits):
     for place, length, piece in edits:
         data = data[:place] + piece + data[place + length :]
     path = save(folder, data)
-    for read in (lambda: fl.from_table(path, label=-1, client=0), lambda: fl.from_files([path])):
+    for load in (lambda: fl.from_table(path, label=-1, client=0), lambda: fl.from_files([path])):
         try:
             with warnings.catch_warnings(action="ignore", category=fl.FedloomWarning):
-                rows = read().pooled()
+                rows = load().pooled()
         except fl.FedloomError as error:
             assert "table.csv" in str(error) or "label and client" in str(error)
         else:

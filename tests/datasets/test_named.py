@@ -93,7 +93,11 @@ def test_cifar100_and_shakespeare(publish, tmp_path):
     image = example(image=[255] * 3072, label=[99], coarse_label=[19])
     publish("_CIFAR100", {"train": image, "test": image})
     publish("_SHAKESPEARE", {"train": example(snippets=[b"To be"]), "test": example(snippets=[b"or not"])})
-    columns = fl.datasets.cifar100(tmp_path / "c")[0].describe().columns
+    cifar, _ = fl.datasets.cifar100(tmp_path / "c")
+    # As published, the hundred names are in alphabetical order.
+    assert list(cifar.classes) == sorted(set(cifar.classes))
+    assert (len(cifar.classes), cifar.classes[4], cifar.classes[99]) == (100, "beaver", "worm")
+    columns = cifar.describe().columns
     assert columns == {"x": "uint8 (32, 32, 3)", "y": "int64", "coarse_label": "int64"}
     assert [split["w"]["x"].item() for split in fl.datasets.shakespeare(tmp_path / "c")] == [
         b"To be",

@@ -130,3 +130,30 @@ def test_a_reference_cannot_replace_its_own_source(tmp_path):
     with pytest.raises(SettingError, match="holds the rows"):
         make("store", tmp_path).select(["a"]).save(tmp_path, reference=True)
     assert len(fl.load(tmp_path)) == 3
+
+
+def test_a_cohort_keeps_the_columns_that_a_file_outside_it_settled(tmp_path):
+    (tmp_path / "a.csv").write_text("room,y\nhall,1\n")
+    (tmp_path / "b.csv").write_text("Y,Room\n0,5\n")
+    fl.from_files(tmp_path).select(["b"]).save(tmp_path / "cohort", reference=True)
+    (tmp_path / "a.csv").unlink()
+    columns = fl.load(tmp_path / "cohort")["b"]
+    assert [(name, column.tolist()) for name, column in columns.items()] == [("room", ["5"]), ("y", [0])]
+
+
+def test_a_cohort_looks_its_labels_up_as_its_source_did(tmp_path):
+    np.savez(tmp_path / "a.npz", x=[0.5], y=[1])
+    fl.from_files(tmp_path, classes=[1, 2]).save(tmp_path / "cohort", reference=True)
+    assert fl.load(tmp_path / "cohort")["a"]["y"].tolist() == [0]
+
+
+def test_a_reference_that_could_not_be_loaded_or_checked_is_not_saved(tmp_path):
+    fl.from_clients({"a": {"x": [1]}}).save(tmp_path / "store")
+    stale = fl.load(tmp_path / "store")
+    fl.from_clients({"a": {"x": [2]}}).save(tmp_path / "store")
+    with pytest.raises(DataError, match="saved over it"):
+        stale.save(tmp_path / "cohort", reference=True)
+    folders = fl.from_files({"a": tmp_path / "store"}, lambda path: {"x": [1]})
+    with pytest.raises(DataError, match="is a folder"):
+        folders.save(tmp_path / "cohort", reference=True)
+    assert not (tmp_path / "cohort").exists()

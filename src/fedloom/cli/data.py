@@ -22,9 +22,11 @@ Classes = Annotated[str | None, typer.Option(help="The text labels in order, wit
 Feature = Annotated[
     list[str] | None,
     typer.Option(
-        help="A type and row shape that the source lacks, as pixels:float32:28,28 or words:str:uneven."
+        help="A table's column to use, or a type and row shape that the source lacks, as pixels:float32:28,28 "
+        "or words:str:uneven. Give it once for each."
     ),
 ]
+Categorical = Annotated[list[str] | None, typer.Option(help="A table's column whose values are names.")]
 Size = Annotated[int | None, typer.Option(help="The side to stretch every image to.")]
 Header = Annotated[bool | None, typer.Option(help="Whether the table has a header, if that is unclear.")]
 Decimal = Annotated[str | None, typer.Option(help="The table's decimal mark, if that is unclear.")]
@@ -39,6 +41,7 @@ def inspect(
     client: Client = None,
     classes: Classes = None,
     feature: Feature = None,
+    categorical: Categorical = None,
     size: Size = None,
     header: Header = None,
     decimal: Decimal = None,
@@ -53,6 +56,7 @@ def inspect(
         "client": client,
         "classes": classes,
         "feature": feature,
+        "categorical": categorical,
         "size": size,
         "header": header,
         "decimal": decimal,
@@ -77,6 +81,7 @@ def convert(
     client: Client = None,
     classes: Classes = None,
     feature: Feature = None,
+    categorical: Categorical = None,
     size: Size = None,
     header: Header = None,
     decimal: Decimal = None,
@@ -102,6 +107,7 @@ def convert(
         client=client,
         classes=classes,
         feature=feature,
+        categorical=categorical,
         size=size,
         header=header,
         decimal=decimal,

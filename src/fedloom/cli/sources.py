@@ -16,11 +16,12 @@ from fedloom.formats.load import format_of, load, split_names
 from fedloom.partition import IID, Dirichlet
 
 _DEALING = {"like", "clients", "alpha", "seed"}
+_READING = {"header", "decimal", "charset", "sheet"}
 _KINDS = {
     "format": ("a store or in another tool's format", {"split", "feature"}),
     "files": ("one file a client", {"classes"}),
     "images": ("an image folder", {"size", *_DEALING}),
-    "table": ("a table", {"label", "client", "classes", "header", "decimal", "charset", "sheet", *_DEALING}),
+    "table": ("a table", {"label", "client", "classes", "feature", "categorical", *_READING, *_DEALING}),
 }
 
 
@@ -67,12 +68,18 @@ def open_source(source: str, kind: str, **options: Any) -> Federation:
         raise SettingError("--alpha needs --clients, the number of clients to deal the rows to.")
     if kind == "images":
         return from_image_folder(source, **given)
-    for name in ("label", "client"):
-        if given.get(name, "").removeprefix("-").isdecimal():
-            given[name] = int(given[name])
+    for name in given.keys() & {"label", "client"}:
+        given[name] = _key(given[name])
+    for option, name in ("feature", "features"), ("categorical", "categorical"):
+        if option in given:
+            given[name] = list(map(_key, given.pop(option)))
     if "like" not in given:
         given.setdefault("label", None)
     return from_table(source, **given)
+
+
+def _key(text: str) -> str | int:
+    return int(text) if text.removeprefix("-").isdecimal() else text
 
 
 def _feature(text: str) -> tuple[str, tuple[str, list[int] | None]]:

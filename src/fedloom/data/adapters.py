@@ -10,7 +10,7 @@ from fedloom.data.classes import class_name, holds_text, number_by
 from fedloom.data.examples import Array, Examples, as_examples, column_of, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.memory import from_arrays, from_clients
-from fedloom.data.table.plain import arrow_column, keep_uneven, typed_columns
+from fedloom.data.table.plain import arrow_column, typed_columns
 from fedloom.data.table.read import is_frame, read_frame
 from fedloom.data.table.sheet import Reading
 from fedloom.errors import DataError, SettingError, quoted, user_code
@@ -63,7 +63,7 @@ def from_dataset(
         for examples in labelled:
             examples["y"] = number_by(classes, examples["y"], "from_dataset")
     if partition is None:
-        return from_clients(_agree_on_uneven(clients), classes=classes)
+        return from_clients(clients, classes=classes)
     return from_arrays(clients["all"], partition, seed, classes=classes)
 
 
@@ -87,11 +87,6 @@ def _rename(examples: Examples, sources: Mapping[str, str | None], where: str) -
                 f"{where}: there is a column {quoted(new)} already. Remove or rename it first."
             )
     return {names.get(name, name): column for name, column in examples.items()}
-
-
-def _agree_on_uneven(clients: dict[Any, Examples]) -> dict[Any, Examples]:
-    uneven = {name for examples in clients.values() for name, c in examples.items() if c.dtype == object}
-    return {key: keep_uneven(examples, uneven) for key, examples in clients.items()}
 
 
 @dataclass(frozen=True)

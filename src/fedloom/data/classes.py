@@ -8,32 +8,48 @@ import numpy as np
 from fedloom.data.examples import Array
 from fedloom.errors import DataError, SettingError, quoted
 
+_Number = int | float | np.integer | np.floating
+
 
 def class_name(value: object) -> str:
     """A label as text, with its accents composed: macOS gives file names with them apart."""
+    return str(_class_value(value))
+
+
+def _class_value(value: object) -> str | int:
+    if isinstance(value, _Number) and not isinstance(value, bool) and float(value).is_integer():
+        return int(value)
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     return unicodedata.normalize("NFC", text)
 
 
-def as_classes(classes: Iterable[object] | None) -> list[str] | None:
-    """The user's `classes=` as distinct names in a fixed order."""
+def class_values(classes: Iterable[object] | None) -> list[str | int] | None:
+    """The user's `classes=` as distinct names or whole numbers, in a fixed order."""
     if classes is None:
         return None
     if isinstance(classes, str | bytes) or not isinstance(classes, Iterable):
         raise SettingError(f'classes must list the labels, as in ["cat", "dog"], not {classes!r}.')
-    names = list(map(class_name, classes))
-    if not names or len(set(names)) < len(names):
-        raise SettingError(f"classes must list each label once, not {names!r}.")
-    return sorted(names) if isinstance(classes, set | frozenset) else names
+    values = list(map(_class_value, classes))
+    if not values or len(set(map(str, values))) < len(values):
+        raise SettingError(f"classes must list each label once, not {values!r}.")
+    if isinstance(classes, set | frozenset):
+        values.sort(key=lambda value: (isinstance(value, str), value))
+    return values
+
+
+def as_classes(classes: Iterable[object] | None) -> list[str] | None:
+    """The user's `classes=` as names."""
+    values = class_values(classes)
+    return None if values is None else list(map(str, values))
 
 
 def holds_text(labels: Array) -> bool:
     return labels.dtype == object and any(isinstance(label, str | bytes) for label in labels.flat)
 
 
-def number_by(classes: Sequence[str], labels: Array, where: str) -> Array:
-    """Text labels as their int64 places in `classes`."""
-    places = {name: place for place, name in enumerate(classes)}
+def number_by(classes: Sequence[str | int], labels: Array, where: str) -> Array:
+    """Labels as their int64 places in `classes`."""
+    places = {str(name): place for place, name in enumerate(classes)}
     codes = {label: places.get(class_name(label)) for label in dict.fromkeys(labels.flat)}
     for label, code in codes.items():
         if code is None:

@@ -1,6 +1,6 @@
 """A client's rows: named NumPy columns of one length."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, TypeAlias
 
@@ -24,7 +24,7 @@ def as_examples(value: object, where: str) -> Examples:
     if not isinstance(value, Mapping):
         raise DataError(
             f'{where}: expected a dict of columns, such as {{"x": ..., "y": ...}}, or a pair (x, y), '
-            f"not {type(value).__name__}."
+            f"not {type(value).__name__}." + " For a table, use from_table." * hasattr(value, "columns")
         )
     examples = {str(name): _as_column(column, name, where) for name, column in value.items()}
     first = next(iter(examples), "")
@@ -47,6 +47,8 @@ def _as_column(value: Any, name: object, where: str) -> Array:
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
         # NumPy would pad every row to the longest, and cut zero bytes off the ends.
         return np.fromiter(value, object, len(value))
+    if _mixes_numbers(value):
+        value = value.astype(np.float64)
     try:
         column = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -59,11 +61,31 @@ def _as_column(value: Any, name: object, where: str) -> Array:
     return column if column.dtype.isnative else column.astype(column.dtype.newbyteorder("="))
 
 
+def _mixes_numbers(value: Any) -> bool:
+    """Whether this is a pandas DataFrame of numbers that NumPy makes objects of, as after `get_dummies`."""
+    if not (hasattr(value, "iloc") and value.ndim == 2):
+        return False
+    return all(dtype.kind in "biuf" for dtype in value.dtypes) and np.asarray(value.iloc[:1]).dtype == object
+
+
 def _uneven(rows: list[Array]) -> Array:
     # NumPy makes floats of an empty list, whatever the other rows hold.
     filled = next((row for row in rows if row.size), None)
     typed = (row if len(row) or filled is None else filled[:0] for row in rows)
     return np.fromiter(typed, object, len(rows))
+
+
+def keep_uneven(examples: Examples, names: Container[str]) -> Examples:
+    """Hold these columns as uneven rows, as another client does, though here the rows are of one length."""
+    return {
+        name: np.fromiter(column, object, len(column)) if name in names and column.ndim > 1 else column
+        for name, column in examples.items()
+    }
+
+
+def uneven_names(examples: Examples) -> set[str]:
+    """The columns whose rows are arrays of their own."""
+    return {name for name, c in examples.items() if c.ndim == 1 and len(c) and isinstance(c[0], np.ndarray)}
 
 
 def column_of(examples: Examples, name: str, where: str, argument: str) -> Array:

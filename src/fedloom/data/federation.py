@@ -205,3 +205,12 @@ class Federation(Mapping[str, Examples]):
                 "filter keeps or drops whole clients; to drop rows, use map."
             )
         return bool(verdict)
+
+
+def learned_by(like: Federation | None, kind: str, maker: str) -> Mapping[str, Any] | None:
+    """The encoding of the user's `like=`, which the function `maker` must have made."""
+    if like is None:
+        return None
+    if not isinstance(like, Federation) or not like.encoding or like.encoding.get("kind") != kind:
+        raise SettingError(f"like must be a federation that {maker} made, or a view or saved copy of one.")
+    return like.encoding

@@ -1,12 +1,12 @@
 """One file a client, read when that client is asked for."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedloom.data.classes import as_classes, holds_text, number_by
+from fedloom.data.classes import as_classes, class_values, holds_text, number_by
 from fedloom.data.examples import Examples, as_examples, copy, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.listing import Files, list_files
@@ -33,24 +33,31 @@ def from_files(
             DataFrame. A single label stands for every row. Without it, npy, npz, CSV, TSV, xlsx, Parquet,
             Arrow and TFRecord files give their columns under their own names.
         classes: The labels, in the order of their numbers. Text in `y` needs it, since no client knows
-            which labels the others have.
+            which labels the others have. Numbers in `y` are looked up in a list of numbers, and are taken
+            to be places in a list of names.
     """
     if load is not None:
         check_function("load", load)
-    names = as_classes(classes)
+    values = class_values(classes)
     paths = list_files(files, SUFFIXES if load is None else None)
-    return Federation(FileSource(paths, load, names), classes=names)
+    return Federation(FileSource(paths, load, values), classes=as_classes(values))
 
 
 class FileSource(Source):
     """Clients that are one file each."""
 
-    def __init__(self, paths: Mapping[str, Path], load: Loader | None, classes: list[str] | None) -> None:
+    def __init__(
+        self,
+        paths: Mapping[str, Path],
+        load: Loader | None,
+        classes: Sequence[str | int] | None,
+        kinds: Mapping[str, str] | None = None,
+    ) -> None:
         self._paths = paths
         self._ids = Ids(paths)
         self._load = load
         self._classes = classes
-        self._built_in = BuiltInLoader(list(paths.values()))
+        self._built_in = BuiltInLoader(list(paths.values()), kinds)
         self._check = SchemaCheck()
         self._sizes: dict[str, int | None] = {}
 
@@ -88,6 +95,9 @@ class FileSource(Source):
                 )
             examples["y"] = number_by(self._classes, labels, where)
         elif self._classes is not None and labels.dtype.kind in "iuf" and labels.size == len(labels):
+            if all(isinstance(value, int) for value in self._classes):
+                examples["y"] = number_by(self._classes, labels, where)
+                return
             outside = ~np.isin(labels, range(len(self._classes)))
             if outside.any():
                 raise DataError(
@@ -101,12 +111,19 @@ class FileSource(Source):
         return self._sizes.get(client_id)
 
     def reference(self) -> dict[str, Any]:
-        loader = None
+        files = {client_id: str(path) for client_id, path in self._paths.items()}
+        reference: dict[str, Any] = {
+            "kind": "files",
+            "files": files,
+            "loader": None,
+            "classes": self._classes,
+        }
         if self._load is not None:
             named = self._load if hasattr(self._load, "__qualname__") else type(self._load)
-            loader = f"{named.__module__}:{named.__qualname__}"
-        files = {client_id: str(path) for client_id, path in self._paths.items()}
-        return {"kind": "files", "files": files, "loader": loader, "classes": self._classes}
+            reference["loader"] = f"{named.__module__}:{named.__qualname__}"
+        elif kinds := self._built_in.kinds():
+            reference["columns"] = kinds  # A cohort may lack the file that settled them.
+        return reference
 
 
 def _as_client(loaded: Any, where: str) -> Examples:

@@ -1,23 +1,22 @@
 """Clients from folders of images, decoded when they are asked for."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedloom.data.classes import class_name, number_by
 from fedloom.data.decoding import MAX_PIXELS, SUFFIXES, Form, decode, read_form
 from fedloom.data.examples import Array, Examples
-from fedloom.data.federation import Federation
+from fedloom.data.federation import Federation, learned_by
 from fedloom.data.labels import rows_by_code
-from fedloom.data.listing import PathLike, is_clutter, warn_of_skipped
+from fedloom.data.listing import PathLike, as_path, is_clutter, warn_of_skipped
 from fedloom.data.memory import from_arrays
 from fedloom.data.source import Ids, Source
-from fedloom.errors import DataError, FedloomWarning, SettingError, quoted, whole_number
+from fedloom.data.warn import warn
+from fedloom.errors import DataError, SettingError, quoted, whole_number
 from fedloom.partition import Partitioner
 from fedloom.progress import progress
 
@@ -41,8 +40,8 @@ def from_image_folder(
         size: The side, or the (height, width), to stretch every image to. Mixed sizes need it.
         like: The training federation, whose classes, size, channels and type are used again.
     """
-    root = Path(path).expanduser().absolute()
-    learned = _learned_by(like)
+    root = as_path(path).absolute()
+    learned = learned_by(like, "images", "from_image_folder")
     wanted = _as_size(size)
     files = _find_images(root)
     folders = [file.relative_to(root).parts[:-1] for file in files]
@@ -100,16 +99,6 @@ class ImageSource(Source):
 
     def size(self, client_id: str) -> int:
         return len(self._rows[client_id])
-
-
-def _learned_by(like: Federation | None) -> Mapping[str, Any] | None:
-    if like is None:
-        return None
-    if not isinstance(like, Federation) or not like.encoding or like.encoding.get("kind") != "images":
-        raise SettingError(
-            "like must be a federation that from_image_folder made, or a view or saved copy of one."
-        )
-    return like.encoding
 
 
 def _as_size(size: object) -> tuple[int, int] | None:
@@ -194,9 +183,9 @@ def _common_form(files: Sequence[Path], size: tuple[int, int] | None) -> Form:
     if not forms:
         raise faults[0]
     if faults:
-        _warn(f"{faults[0]} Its client cannot be read until then. Such files: {len(faults):,}.")
+        warn(f"{faults[0]} Its client cannot be read until then. Such files: {len(faults):,}.")
     if deep_colour:
-        _warn(f"{quoted(deep_colour[0])} has 16 bits in each of several channels. Only 8 of them are read.")
+        warn(f"{quoted(deep_colour[0])} has 16 bits in each of several channels. Only 8 of them are read.")
 
     sizes = {(form.height, form.width): file for form, file in forms.items()}
     if size is None and len(sizes) > 1:
@@ -207,7 +196,3 @@ def _common_form(files: Sequence[Path], size: tuple[int, int] | None) -> Form:
         )
     dtype = max((form.dtype for form in forms), key=lambda name: np.dtype(name).itemsize)
     return Form(*(size or next(iter(sizes))), max(form.channels for form in forms), dtype)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FedloomWarning, stacklevel=4)

@@ -3,13 +3,13 @@
 import glob
 import os
 import re
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 from fedloom.data.source import as_id
-from fedloom.errors import DataError, FedloomWarning, SettingError, quoted
+from fedloom.data.warn import warn
+from fedloom.errors import DataError, SettingError, quoted
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
@@ -34,7 +34,7 @@ def split_name(path: Path) -> tuple[str, str]:
 def warn_of_skipped(paths: Sequence[Path], reason: str) -> None:
     if paths:
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
-        warnings.warn(f"Skipped {quoted(paths[0])}{more}: {reason}", FedloomWarning, stacklevel=2)
+        warn(f"Skipped {quoted(paths[0])}{more}: {reason}")
 
 
 def list_files(files: Files, suffixes: Collection[str] | None = None) -> dict[str, Path]:
@@ -42,9 +42,11 @@ def list_files(files: Files, suffixes: Collection[str] | None = None) -> dict[st
     if isinstance(files, Mapping):
         pairs = [(as_id(client_id), existing(path)) for client_id, path in files.items()]
     elif isinstance(files, str | os.PathLike):
-        pairs = [(split_name(path)[0], path) for path in _expand(Path(files).expanduser(), suffixes)]
+        pairs = [(split_name(path)[0], path) for path in _expand(as_path(files), suffixes)]
     elif isinstance(files, Iterable):
         pairs = [(split_name(path)[0], path) for path in map(existing, files)]
+        if isinstance(files, set | frozenset):
+            pairs.sort()  # A set's order differs from one process to the next.
     else:
         raise SettingError(
             f"Expected a path, a pattern, a list of paths or {{id: path}}, not {type(files).__name__}."
@@ -62,10 +64,14 @@ def list_files(files: Files, suffixes: Collection[str] | None = None) -> dict[st
     return found
 
 
-def existing(path: object) -> Path:
+def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise SettingError(f"Expected the path of a file, not {type(path).__name__}.")
-    found = Path(path).expanduser()
+        raise SettingError(f"Expected the path of a file or a folder, not {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+def existing(path: object) -> Path:
+    found = as_path(path)
     if not found.exists():
         raise DataError(f"There is no file {quoted(found)}. Check the path and the working folder.")
     return found

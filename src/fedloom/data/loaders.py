@@ -1,47 +1,51 @@
 """The loaders that `from_files` uses when it is given none. None of them reads a pickle."""
 
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from fedloom.data.examples import Examples, as_examples, count_rows
+from fedloom.data.examples import Examples, as_examples, count_rows, keep_uneven
 from fedloom.data.listing import split_name
 from fedloom.data.table import read as tables
-from fedloom.data.table.plain import keep_uneven, parsed_columns, typed_columns
+from fedloom.data.table.plain import kinds_of, parsed_columns, typed_columns
 from fedloom.data.table.sheet import Reading
 from fedloom.errors import DataError, FedloomError, quoted
 
+_NUMPY = {".npy", ".npz"}
 _TFRECORD = {".tfrecord", ".tfrecords", ".tfrec"}
 _PICKLES = {".pkl", ".pickle", ".pt", ".pth", ".joblib"}
-_SAMPLE = 100
-SUFFIXES = {".npy", ".npz", *_TFRECORD, *tables.SUFFIXES}
+SUFFIXES = {*_NUMPY, *_TFRECORD, *tables.SUFFIXES}
 
 
 class BuiltInLoader:
     """Reads any of a federation's files by its suffix."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._paths = paths
+    def __init__(self, paths: Iterable[Path], kinds: Mapping[str, str] | None = None) -> None:
+        self._paths, self._kinds = paths, kinds
 
     def read(self, path: Path, where: str) -> Examples:
-        if split_name(path)[1] in (".npy", ".npz"):
+        if split_name(path)[1] in _NUMPY:
             return _read(path, where, {})
-        uneven = {name for name, column in self._first.items() if column.dtype == object}
-        return keep_uneven(_read(path, where, self._first), uneven)
+        kinds = self.kinds()
+        return keep_uneven(_read(path, where, kinds), {name for name in kinds if kinds[name] == "uneven"})
 
-    @cached_property
-    def _first(self) -> Examples:
-        """The first file that has rows. It settles names and kinds, whichever client is read first."""
+    def kinds(self) -> Mapping[str, str]:
+        """The columns' names and kinds. The first file with rows settles them, whichever is read first."""
+        if self._kinds is None:
+            self._kinds = kinds_of(self._first_rows())
+        return self._kinds
+
+    def _first_rows(self) -> Examples:
         for path in self._paths:
-            with suppress(DataError):
-                examples = as_examples(_read(path, quoted(path), {}), quoted(path))
-                if count_rows(examples):
-                    return {name: column[:_SAMPLE].copy() for name, column in examples.items()}
+            if split_name(path)[1] not in _NUMPY:
+                with suppress(DataError):
+                    examples = as_examples(_read(path, quoted(path), {}), quoted(path))
+                    if count_rows(examples):
+                        return examples
         return {}
 
     def size(self, path: Path) -> int | None:
@@ -63,19 +67,19 @@ class BuiltInLoader:
         return None
 
 
-def _read(path: Path, where: str, like: Examples) -> Examples:
+def _read(path: Path, where: str, kinds: Mapping[str, str]) -> Examples:
     suffix = split_name(path)[1]
     if suffix in _PICKLES:
         raise DataError(f"{where} is a pickle, which can run code. If you trust it, open it with load=.")
     try:
-        if suffix in (".npy", ".npz"):
+        if suffix in _NUMPY:
             return _read_numpy(path, where)
         if suffix in _TFRECORD or ".tfrecord-" in path.name:
             from fedloom.formats.tfrecord import read_examples
 
             return read_examples(path)
         sheet = tables.read_file(path, Reading(), where)
-        return typed_columns(sheet) if sheet.is_typed else parsed_columns(sheet, like)
+        return typed_columns(sheet) if sheet.is_typed else parsed_columns(sheet, kinds)
     except FedloomError:
         raise
     except Exception as error:  # Each library has exceptions of its own for a damaged file.

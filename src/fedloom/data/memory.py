@@ -5,7 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.data.examples import Array, Examples, as_examples, count_rows, detach, join, take
+from fedloom.data.examples import (
+    Array,
+    Examples,
+    as_examples,
+    count_rows,
+    detach,
+    join,
+    keep_uneven,
+    take,
+    uneven_names,
+)
 from fedloom.data.federation import Federation
 from fedloom.data.schema import SchemaCheck
 from fedloom.data.source import Ids, Source, as_id
@@ -71,24 +81,10 @@ def from_clients(clients: Mapping[Any, object], *, classes: Sequence[str] | None
     parts = [
         as_examples(value, f"client {quoted(key)}") for key, value in zip(ids, clients.values(), strict=True)
     ]
-    _spread_unevenness(parts)
-    parts = list(map(SchemaCheck(), ids, parts))
+    uneven = {name for part in parts for name in uneven_names(part)}
+    parts = list(map(SchemaCheck(), ids, (keep_uneven(part, uneven) for part in parts)))
     columns = join(parts)
     return Federation(InMemory(ids, columns, [count_rows(part) for part in parts]), classes=classes)
-
-
-def _spread_unevenness(parts: list[Examples]) -> None:
-    """A column that is uneven in one client is so in all, even in those whose rows happen to match."""
-    uneven = {
-        name
-        for part in parts
-        for name, column in part.items()
-        if column.dtype == object and len(column) and column.ndim == 1 and isinstance(column[0], np.ndarray)
-    }
-    for part in parts:
-        for name in uneven & part.keys():
-            if part[name].ndim > 1:
-                part[name] = np.fromiter(part[name], object, len(part[name]))
 
 
 def from_arrays(

@@ -5,7 +5,6 @@ import math
 import os
 import string
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,8 +17,9 @@ import numpy as np
 
 from fedloom.data.examples import Array, Examples
 from fedloom.data.federation import Federation
+from fedloom.data.warn import warn
 from fedloom.datasets.download import download
-from fedloom.errors import DataError, FedloomWarning, quoted
+from fedloom.errors import DataError, quoted
 from fedloom.formats import cache
 from fedloom.formats.sqlite import SqliteSplit
 
@@ -56,6 +56,18 @@ _CIFAR100 = _Database(
     {"train": (500, 50_000), "test": (100, 10_000)},
     {"image": "x", "label": "y"},
 )
+_CIFAR100_CLASSES = """
+    apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle
+    bowl boy bridge bus butterfly camel can castle caterpillar cattle
+    chair chimpanzee clock cloud cockroach couch crab crocodile cup dinosaur
+    dolphin elephant flatfish forest fox girl hamster house kangaroo keyboard
+    lamp lawn_mower leopard lion lizard lobster man maple_tree motorcycle mountain
+    mouse mushroom oak_tree orange orchid otter palm_tree pear pickup_truck pine_tree
+    plain plate poppy porcupine possum rabbit raccoon ray road rocket
+    rose sea seal shark shrew skunk skyscraper snail snake spider
+    squirrel streetcar sunflower sweet_pepper table tank telephone television tiger tractor
+    train trout tulip turtle wardrobe whale willow_tree wolf woman worm
+"""
 _SHAKESPEARE = _Database(
     "shakespeare.sqlite",
     "d3d11fceb9e105439ac6f4d52af6efafed5a2a1e1eb24c5bd2dd54ced242f5c4",
@@ -84,15 +96,16 @@ def emnist(only_digits: bool = True, cache_dir: Folder = None) -> tuple[Federati
 def cifar100(cache_dir: Folder = None) -> tuple[Federation, Federation]:
     """CIFAR-100 (Krizhevsky, 2009), dealt to 500 training and 100 test clients by Reddi et al. (2021).
 
-    `x` is uint8 `(n, 32, 32, 3)`. `y`, of 100 classes, and `coarse_label`, of 20, are int64.
+    `x` is uint8 `(n, 32, 32, 3)`. `y`, of 100 named classes, and `coarse_label`, of 20, are int64.
     """
-    return _federations(_CIFAR100, cache_dir)
+    return _federations(_CIFAR100, cache_dir, classes=_CIFAR100_CLASSES.split())
 
 
 def shakespeare(cache_dir: Folder = None) -> tuple[Federation, Federation]:
     """Shakespeare's plays, one client a role (McMahan et al., 2017).
 
-    `x` holds snippets of speech as bytes. There is no `y`: cut the text into inputs and targets with `map`.
+    `x` holds snippets of speech as bytes. The data has no labels, so there is no `y`: cut the text into
+    inputs and targets with `map`, as examples/shakespeare_lstm.py does.
     """
     return _federations(_SHAKESPEARE, cache_dir)
 
@@ -130,8 +143,7 @@ def _federations(
         name: SqliteSplit(path, name, {}, database.rename) for name in (f"{prefix}train", f"{prefix}test")
     }
     if difference := _difference(database, splits):
-        message = f"{quoted(path)} is not the published file: {difference}. Delete it to download that one."
-        warnings.warn(message, FedloomWarning, stacklevel=3)
+        warn(f"{quoted(path)} is not the published file: {difference}. Delete it to download that one.")
     train, test = (Federation(source, classes=classes) for source in splits.values())
     return train, test
 

@@ -13,10 +13,8 @@ UNFINISHED = ".partial"
 def write(path: Path, content: bytes) -> None:
     pending = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
     try:
-        with pending.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        pending.write_bytes(content)
+        sync(pending)
         replace(pending, path)
     finally:
         with suppress(OSError):
@@ -34,6 +32,12 @@ def replace(new: Path, old: Path) -> None:
         else:
             return
     new.replace(old)
+
+
+def sync(path: Path) -> None:
+    """See that a closed file's content is on the disk."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def sync_names(folder: Path) -> None:

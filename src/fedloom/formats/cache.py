@@ -11,6 +11,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from fedloom.errors import DataError, quoted
+from fedloom.formats import atomic
 from fedloom.progress import progress
 
 CHUNK_BYTES = 2**20
@@ -34,8 +35,7 @@ def landing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
     try:
         yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        atomic.sync(partial)
         try:
             partial.replace(path)
         except PermissionError:

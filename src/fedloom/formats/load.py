@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fedloom.data.federation import Federation
+from fedloom.data.listing import as_path
 from fedloom.data.source import Source
 from fedloom.errors import DataError, SettingError, quoted
 from fedloom.formats import hdf5, leaf, sqlite, tfrecord
@@ -38,9 +39,7 @@ def load(
     LEAF do not store, as in `{"pixels": ("float32", (28, 28))}`; a shape of None means uneven rows. `load` is
     the loader of a cohort that was saved as a reference to `from_files(files, load=...)`.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise SettingError(f"load takes the path of a file or a folder, not {type(path).__name__}.")
-    place = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100  (a link keeps its own name)
+    place = Path(os.path.abspath(as_path(path)))  # noqa: PTH100  (a link keeps its own name)
     try:
         if place.name == manifest.NAME and place.is_file() and is_store(place.parent):
             place = place.parent

@@ -1,7 +1,6 @@
 """TensorFlow Federated's SQLite files, which are only ever opened to be read."""
 
 import sqlite3
-import warnings
 import zipfile
 from array import array
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,8 @@ import numpy as np
 
 from fedloom.data.examples import Array, Examples
 from fedloom.data.source import Ids, Source, as_id
-from fedloom.errors import DataError, FedloomWarning, quoted
+from fedloom.data.warn import warn
+from fedloom.errors import DataError, quoted
 from fedloom.formats import cache, tf_example
 from fedloom.formats.features import Feature, as_types
 from fedloom.formats.splits import choose_split
@@ -63,11 +63,9 @@ class SqliteSplit(Source):
         self._bounds = np.searchsorted(owners, np.arange(len(self._ids) + 1))
         self._sizes = np.bincount(owners, counts, len(self._ids)).astype(np.int64)
         if (odd := next((key for key in self._ids if listed[key] != self.size(key)), None)) is not None:
-            warnings.warn(
+            warn(
                 f"{quoted(path)}: client {quoted(odd)} has {self.size(odd)} rows, but client_metadata says "
-                f"{quoted(listed[odd])}. The file may be incomplete.",
-                FedloomWarning,
-                stacklevel=3,
+                f"{quoted(listed[odd])}. The file may be incomplete."
             )
         everything = (data for key in self._ids for data in self._records(key))
         records = tf_example.parse(islice(everything, tf_example.SAMPLED_RECORDS), quoted(path))

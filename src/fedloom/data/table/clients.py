@@ -10,16 +10,23 @@ import numpy as np
 
 from fedloom.data.classes import as_classes
 from fedloom.data.examples import Array, Examples, take
-from fedloom.data.federation import Federation
+from fedloom.data.federation import Federation, learned_by
 from fedloom.data.memory import InMemory, from_arrays
 from fedloom.data.source import Ids
 from fedloom.data.table import encoding as codes
 from fedloom.data.table.encoding import Column, Feature
 from fedloom.data.table.read import read_sheets
 from fedloom.data.table.selection import Selection, as_keys
-from fedloom.data.table.sheet import Key, Reading, fold
+from fedloom.data.table.sheet import Key, Reading, Sheet, fold
+from fedloom.data.warn import warn
 from fedloom.errors import DataError, SettingError, quoted
 from fedloom.partition import ByColumn, Partitioner
+
+_OWN_MEAN = (
+    "the column's mean over all clients' rows, any that you hold out later included (0 if it has no values). "
+    "Pass fill= for a constant, or read the test rows by themselves with like=."
+)
+_LEARNED_MEAN = "the column's mean in the table that like= was read from."
 
 
 class _Label(Enum):
@@ -36,6 +43,7 @@ def from_table(
     seed: int = 0,
     *,
     categorical: Iterable[Key] = (),
+    keep: Iterable[Key] = (),
     classes: Iterable[object] | None = None,
     fill: float | None = None,
     header: bool | Sequence[str] | None = None,
@@ -55,25 +63,30 @@ def from_table(
         partition: Deals the rows out, by `seed`. With neither this nor `client`, a table is the client "all".
         like: The training federation, whose label, features, codes and fill values are used again.
         categorical: Columns whose values are names even if they look like numbers or ids.
+        keep: Columns to carry as text beside `x` and `y`, such as a patient's id for `split_examples`.
         classes: The labels, in the order of their numbers. By default text labels are sorted.
-        fill: What stands for a missing number. By default it is the column's mean; NaN leaves the gaps.
+        fill: What stands for a missing number. By default it is the column's mean over every row that
+            is read here; NaN leaves the gaps.
         header: Whether the file has a header, or the names for one that has none. By default it is detected.
         decimal: The decimal mark, "." or ",", for a file whose numbers could be read both ways.
         charset: The text's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
         sheet: The name of the workbook's sheet.
     """
-    learned = _learned_by(like)
+    learned = learned_by(like, "table", "from_table")
     if isinstance(partition, ByColumn) and client is None and partition.name not in ("x", "y"):
         client, partition = partition.name, None
     if client is not None and partition is not None:
         raise SettingError("client= and partition= each decide whose a row is. Give only one of them.")
     if fill is not None and (not isinstance(fill, numbers.Real) or math.isinf(fill)):
         raise SettingError(f"fill must be a number or NaN, or None for the column's mean, not {fill!r}.")
+    is_implied = isinstance(label, _Label)
     if isinstance(label, _Label):
         if learned is None:
             raise SettingError("Name the column to predict with label=, or pass label=None if there is none.")
         label = learned["label"]
-    chosen = Selection(label, client, as_keys(features), as_keys(categorical) or [], learned)
+    chosen = Selection(
+        label, client, as_keys(features), as_keys(categorical) or [], as_keys(keep) or [], learned
+    )
     class_names = as_classes(classes)
 
     reading = Reading(header, decimal, charset, sheet, chosen.names(), chosen.text_columns(bool(class_names)))
@@ -81,6 +94,11 @@ def from_table(
     tables = list(sheets.values())
     if not any(len(table.rows) for table in tables):
         raise DataError(f"{tables[0].where} has no rows of data.")
+
+    if is_implied and isinstance(label, str) and fold(label) not in map(fold, tables[0].names):
+        raise DataError(
+            f"{tables[0].where} has no column {quoted(label)}. If it has no labels, pass label=None."
+        )
 
     columns, declared = chosen.feature_columns(tables), chosen.declared(tables[0])
     if learned is None:
@@ -95,7 +113,10 @@ def from_table(
     if target is not None:
         examples["y"], class_names = _labels(target, class_names, target.name in declared, learned)
     by_mean = learned["fills_by_mean"] if learned else fill is None
-    examples = {"x": codes.encode(encoded, columns, values, quiet=not by_mean), **examples}
+    x, gaps = codes.encode(encoded, columns, values)
+    if gaps and by_mean:
+        warn(f"Missing values in {gaps} were filled with {_OWN_MEAN if learned is None else _LEARNED_MEAN}")
+    examples = {"x": x, **examples, **_as_text(chosen.kept, tables)}
 
     if partition is not None:
         dealt = from_arrays(examples, partition, seed).source
@@ -113,14 +134,6 @@ def from_table(
         "has_header": tables[0].has_header and not isinstance(header, Sequence),
     }
     return Federation(dealt, classes=class_names, encoding=learned)
-
-
-def _learned_by(like: Federation | None) -> Mapping[str, Any] | None:
-    if like is None:
-        return None
-    if not isinstance(like, Federation) or not like.encoding or like.encoding.get("kind") != "table":
-        raise SettingError("like must be a federation that from_table made, or a view or saved copy of one.")
-    return like.encoding
 
 
 def _refuse_changes(learned: Mapping[str, Any], classes: list[str] | None, fill: float | None) -> None:
@@ -150,6 +163,18 @@ def _labels(
     return codes.class_labels(column, classes), classes
 
 
+def _as_text(keys: Sequence[Key], tables: Sequence[Sheet]) -> Examples:
+    kept = {}
+    for key in keys:
+        column = Column.find(key, tables)
+        name = key if isinstance(key, str) else column.name
+        if name in ("x", "y"):
+            raise SettingError(f"keep= cannot hold a column {quoted(name)}: that name is taken. Rename it.")
+        words, rows = column.words(numerals=False)
+        kept[name] = np.array(words, object)[rows]
+    return kept
+
+
 def _by_column(examples: Examples, column: Column) -> InMemory:
     ids, owners = column.words(numerals=False)
     if "" in ids:
@@ -158,7 +183,7 @@ def _by_column(examples: Examples, column: Column) -> InMemory:
     spellings: dict[str, str] = {}
     for client_id in ids:
         if (other := spellings.setdefault(fold(client_id), client_id)) != client_id:
-            codes.warn(
+            warn(
                 f"{quoted(other)} and {quoted(client_id)} are two clients. If they are one, spell it one way."
             )
             break

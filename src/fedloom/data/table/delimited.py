@@ -28,11 +28,11 @@ def read_delimited(data: bytes, reading: Reading, where: str) -> Sheet:
     data = _as_utf8(data, reading.charset, where)
     data, separator = _find_separator(data)
     rows, ends = _first_rows(data, separator)
+    if (widest := max(map(len, rows), default=0)) > MAX_COLUMNS:
+        raise DataError(f"{where} has {widest:,} columns, and the limit is {MAX_COLUMNS:,}. Save it as npy.")
     layout = find_layout(rows, reading, where)
     body = [row for row in rows[layout.start :] if any(row)]
     width = _width(body, layout)
-    if width > MAX_COLUMNS:
-        raise DataError(f"{where} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Save it as npy.")
 
     body = body[: 2 + _HEAD_CELLS // width]
     text = _text_columns(layout, reading, width)
@@ -122,12 +122,10 @@ def _text_columns(layout: Layout, reading: Reading, width: int) -> set[int]:
     names = list(map(fold, layout.names or map(str, range(width))))
     found = set()
     for key in reading.as_text or ():
-        if isinstance(key, str) and fold(key) in names:
-            found |= {i for i, name in enumerate(names) if name == fold(key)}
-        elif not isinstance(key, str) and len(names) == width and all(names):
-            found.add(key % width)
-        else:
+        # Under a header a position means the first table's column, and from the end it skips empty ones.
+        if fold(str(key)) not in names or not (isinstance(key, str) or layout.names is None):
             return set(range(width))
+        found |= {i for i, name in enumerate(names) if name == fold(str(key))}
     return found
 
 

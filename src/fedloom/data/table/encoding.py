@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +13,8 @@ from fedloom.data.examples import Array
 from fedloom.data.table.cells import as_numbers, as_words
 from fedloom.data.table.notation import MISSING
 from fedloom.data.table.sheet import Key, Sheet, fold, listed
-from fedloom.errors import DataError, FedloomWarning, quoted
+from fedloom.data.warn import warn
+from fedloom.errors import DataError, quoted
 
 Feature: TypeAlias = dict[str, Any]
 """`{"name", "fill"}` for numbers, where a fill of None leaves NaN, or `{"name", "categories"}`."""
@@ -94,10 +94,6 @@ class Column:
         return np.array([places.get(word, -1) for word in words], np.intp)[rows]
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, FedloomWarning, stacklevel=2)
-
-
 def learn_words(column: Column, *, declared: bool) -> list[str]:
     """A column's sorted values. Unless the user `declared` them categories, suspicious ones are refused."""
     words, rows = column.categories
@@ -144,9 +140,9 @@ def _warn_if_id(name: str, values: Array) -> None:
 
 
 def encode(
-    features: Sequence[Feature], columns: Sequence[Column], numbers: Sequence[Array | None], *, quiet: bool
-) -> Array:
-    """The float64 matrix: a column for a number or a category. `quiet` fills unannounced."""
+    features: Sequence[Feature], columns: Sequence[Column], numbers: Sequence[Array | None]
+) -> tuple[Array, str]:
+    """The float64 matrix, with a column for a number or a category, and a list of the gaps that were filled."""
     rows = sum(len(sheet.rows) for sheet, _ in columns[0].parts)
     lines: list[Array] = []
     filled = []
@@ -159,15 +155,12 @@ def encode(
             filled.append(f"{quoted(column.name)} ({int(missing.sum()):,})")
             values = np.where(missing, feature["fill"], values)
         lines.append(values)
-    if filled and not quiet:
-        shown = ", ".join(filled[:12]) + (", ..." if len(filled) > 12 else "")
-        warn(f"Missing values in {shown} were filled with the training mean. Pass fill= for another value.")
     x = np.empty((rows, len(lines)))
     # A block at a time, so that the rows being written stay in the processor's cache.
     block = max(512, 2**16 // max(len(lines), 1))
     for start in range(0, rows if lines else 0, block):
         x[start : start + block] = np.array([line[start : start + block] for line in lines]).T
-    return x
+    return x, ", ".join(filled[:12]) + (", ..." if len(filled) > 12 else "")
 
 
 def _one_hot(column: Column, categories: Sequence[str]) -> list[Array]:

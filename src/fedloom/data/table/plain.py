@@ -1,12 +1,12 @@
 """A table's columns under their own names, with nothing encoded or filled in."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fedloom.data.examples import Array, Examples
+from fedloom.data.examples import Array, Examples, uneven_names
 from fedloom.data.table.cells import as_numbers, as_words, is_text
 from fedloom.data.table.sheet import Sheet, fold
 from fedloom.errors import DataError, quoted
@@ -47,35 +47,35 @@ def arrow_column(cells: Any, where: str) -> Array:
     return np.asarray(array.to_numpy(zero_copy_only=False))
 
 
-def keep_uneven(examples: Examples, names: Container[str]) -> Examples:
-    """Hold these columns as uneven rows, as another client does, though here the rows are of one length."""
-    return {
-        name: np.fromiter(column, object, len(column)) if name in names and column.ndim > 1 else column
-        for name, column in examples.items()
-    }
+def kinds_of(examples: Examples) -> dict[str, str]:
+    """What each column holds: "uneven" rows, "text", "numbers", or nothing but "gaps"."""
+
+    def kind(column: Array) -> str:
+        if column.dtype == object:
+            return "text"
+        return "gaps" if column.dtype.kind == "f" and np.isnan(column).all() else "numbers"
+
+    uneven = uneven_names(examples)
+    return {name: "uneven" if name in uneven else kind(column) for name, column in examples.items()}
 
 
-def parsed_columns(sheet: Sheet, like: Mapping[str, Array]) -> Examples:
+def parsed_columns(sheet: Sheet, kinds: Mapping[str, str]) -> Examples:
     """The columns of a file of text: float64 with NaN for gaps, or text.
 
-    A column that is in `like`, in any letter case, takes its name and its kind from there.
+    A column that is in `kinds`, in any letter case, takes its name and its kind from there.
     """
-    known = {fold(name): name for name in like}
+    known = {fold(name): name for name in kinds}
     columns = {}
     for i, own_name in enumerate(sheet.names):
         if i in sheet.index:
             continue
-        name = own_name if own_name in like else known.get(fold(own_name), own_name)
+        name = own_name if own_name in kinds else known.get(fold(own_name), own_name)
         words, rows = as_words(sheet, sheet.find(own_name))
-        model = like.get(name, np.zeros(0))
-        is_words = model.dtype == object
-        is_numbers = model.dtype.kind == "f" and not np.isnan(model).all()
-        if is_numbers or not (is_words or any(map(_is_code, words))):
-            values = as_numbers(sheet, i, insist=is_numbers)
-        else:
-            values = None
+        kind = kinds.get(name)
+        is_words = kind == "text" or (kind != "numbers" and any(map(_is_code, words)))
+        values = None if is_words else as_numbers(sheet, i, insist=kind == "numbers")
         columns[name] = np.array(words, object)[rows] if values is None else values
-    order = {name: place for place, name in enumerate(like)}
+    order = {name: place for place, name in enumerate(kinds)}
     return dict(sorted(columns.items(), key=lambda column: order.get(column[0], len(order))))
 
 

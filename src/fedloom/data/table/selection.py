@@ -15,6 +15,8 @@ from fedloom.errors import DataError, SettingError, quoted
 def as_keys(keys: Iterable[Key] | None) -> list[Key] | None:
     if keys is None:
         return None
+    if isinstance(keys, set | frozenset):
+        return sorted(keys, key=str)  # A set's order differs from one process to the next.
     return [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
 
 
@@ -24,10 +26,11 @@ class Selection:
     client: Key | None
     features: Sequence[Key] | None
     categorical: Sequence[Key]
+    kept: Sequence[Key]
     learned: Mapping[str, Any] | None
 
     def __post_init__(self) -> None:
-        for key in [*self._roles(), *(self.features or ()), *self.categorical]:
+        for key in [*self._roles(), *(self.features or ()), *self.categorical, *self.kept]:
             if isinstance(key, bool) or not isinstance(key, str | numbers.Integral):
                 raise SettingError(f"A column is given by its name or its position, not by {key!r}.")
 
@@ -38,13 +41,13 @@ class Selection:
         """The names that a header must have. A number in quotes may be that of a nameless column."""
         if self.learned is not None and not self.learned["has_header"]:
             return []
-        keys = [*self._roles(), *(self.features or ())]
+        keys = [*self._roles(), *self.kept, *(self.features or ())]
         keys += [feature["name"] for feature in self.learned["features"]] if self.learned else []
         return [key for key in keys if isinstance(key, str) and not key.isdecimal()]
 
     def text_columns(self, has_classes: bool) -> list[Key] | None:
         """The columns to keep as they are spelled, or None for all."""
-        keys = [*self.categorical, *([] if self.client is None else [self.client])]
+        keys = [*self.categorical, *self.kept, *([] if self.client is None else [self.client])]
         if self.learned is not None:
             if not self.learned["has_header"]:
                 return None
@@ -53,19 +56,31 @@ class Selection:
         return keys + ([self.label] if has_classes and self.label is not None else [])
 
     def align(self, sheets: dict[str, Sheet]) -> dict[str, Sheet]:
-        """The sheets, with the training table's names given to those that have no header."""
-        if self.learned is None:
-            return sheets
-        names = self.learned["names"]
-        unlabelled = [name for name in names if name != self.learned["label"]]
-        aligned = {}
-        for client_id, sheet in sheets.items():
-            if not sheet.has_header:
-                fitting = unlabelled if self.label is None and len(sheet.names) == len(unlabelled) else names
-                _check_width(sheet, len(fitting), "the training table")
-                sheet = replace(sheet, names=fitting)
-            aligned[client_id] = sheet
-        return aligned
+        """The sheets, with those that have no header brought to one width, or to the training table's."""
+        bare = {key: sheet for key, sheet in sheets.items() if not sheet.has_header}
+        if self.learned is not None:
+            return sheets | {key: self._named_like(sheet, self.learned) for key, sheet in bare.items()}
+        if bare and (headed := [sheet for sheet in sheets.values() if sheet.has_header]):
+            raise DataError(
+                f"{headed[0].where} has a header, but {next(iter(bare.values())).where} has none. "
+                "Give every table one, or none."
+            )
+        width = max((sheet.used_width for sheet in bare.values()), default=0)
+        return sheets | {key: sheet.trim(width) for key, sheet in bare.items()}
+
+    def _named_like(self, sheet: Sheet, learned: Mapping[str, Any]) -> Sheet:
+        names = learned["names"]
+        unlabelled = [name for name in names if name != learned["label"]]
+        if self.label is None and sheet.used_width <= len(unlabelled):
+            if len(sheet.names) > len(unlabelled) and unlabelled != names[: len(unlabelled)]:
+                raise DataError(
+                    f"{sheet.where} has no header and an empty last column, so it is unclear whether one of "
+                    "the others is the label. Name its columns with header=[...]."
+                )
+            names = unlabelled
+        sheet = sheet.trim(len(names))
+        _check_width(sheet, len(names), "the training table")
+        return replace(sheet, names=names)
 
     def declared(self, sheet: Sheet) -> set[str]:
         """The columns that the user, or their type, declares to be categories."""
@@ -89,7 +104,8 @@ class Selection:
             if given is None or not sheet.has_header:
                 _check_same_columns(sheet, first)
         if given is None:
-            given = [i for i in range(len(first.names)) if i not in roles and i not in first.index]
+            others = {*roles, *first.index, *map(first.find, self.kept)}
+            given = [i for i in range(len(first.names)) if i not in others]
         elif self.label is not None and roles[0] in given:
             raise SettingError(
                 f"The label, {quoted(first.names[roles[0]])}, is among features=. Take it out."
@@ -100,7 +116,7 @@ class Selection:
 
 
 def _check_same_columns(sheet: Sheet, first: Sheet) -> None:
-    if sheet.has_header and first.has_header:
+    if sheet.has_header:
         shared = {sheet.find(name) for i, name in enumerate(first.names) if i not in first.index}
         if extra := [name for i, name in enumerate(sheet.names) if i not in shared and i not in sheet.index]:
             raise DataError(

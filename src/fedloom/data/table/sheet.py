@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from fedloom.data.examples import Array
 from fedloom.errors import DataError, SettingError, quoted
 
@@ -22,6 +25,12 @@ def fold(text: str) -> str:
 
 def listed(names: Sequence[str], most: int = 12) -> str:
     return ", ".join(quoted(name[:60]) for name in names[:most]) + (", ..." if len(names) > most else "")
+
+
+def _is_blank(cells: Cells) -> bool:
+    if cells.type == pa.string():
+        return bool(pc.all(pc.utf8_is_space(cells), min_count=0).as_py())
+    return bool(cells.null_count == len(cells))
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,17 @@ class Sheet:
         if not -width <= position < width:
             raise DataError(f"{self.where} has {width} columns, so there is none at position {position}.")
         return position % width
+
+    @property
+    def used_width(self) -> int:
+        """The columns up to the last one that has a value."""
+        from_the_end = reversed(range(len(self.columns)))
+        return next((i + 1 for i in from_the_end if not _is_blank(self.columns[i])), 0)
+
+    def trim(self, width: int) -> "Sheet":
+        """Without the empty columns past `width`, which a separator at the end of each row makes."""
+        width = max(width, self.used_width)
+        return replace(self, names=self.names[:width], columns=self.columns[:width])
 
     def keep(self, rows: Array) -> "Sheet":
         """The rows where the mask is true."""

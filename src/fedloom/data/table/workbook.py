@@ -53,7 +53,9 @@ def _choose(book: Any, reading: Reading, where: str) -> Any:
         ] or pages[:1]
     if len(pages) != 1:
         lacks = "" if reading.sheet is None else f", but not {quoted(reading.sheet)}"
-        raise DataError(f"{where} has the sheets {listed(book.sheetnames)}{lacks}. Choose one with sheet=.")
+        raise DataError(
+            f"{where} has the sheets {listed(book.sheetnames)}{lacks}. Choose one with from_table's sheet=."
+        )
     return pages[0]
 
 

@@ -4,9 +4,7 @@ A save writes files under new names, and then replaces the manifest. Until that 
 untouched; after it, whoever has the earlier files mapped can go on reading them.
 """
 
-import os
 import secrets
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedloom.errors import DataError, quoted
+from fedloom.formats import atomic
 from fedloom.formats.store import manifest
 
 LOCK = ".fedloom.lock"
@@ -36,11 +35,10 @@ class Draft:
         pending = self.new_file("manifest", ".tmp")
         pending.write_bytes(manifest.encode(contents))
         for path in self.written:
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        _sync_names(self.folder)
-        _replace(pending, self.folder / manifest.NAME)
-        _sync_names(self.folder)
+            atomic.sync(path)
+        atomic.sync_names(self.folder)
+        atomic.replace(pending, self.folder / manifest.NAME)
+        atomic.sync_names(self.folder)
 
 
 def is_store(folder: Path) -> bool:
@@ -114,25 +112,3 @@ def _sweep(draft: Draft) -> None:
             # Windows keeps a file that is mapped. A later save removes it.
             with suppress(OSError):
                 path.unlink()
-
-
-def _replace(new: Path, old: Path) -> None:
-    # On Windows a reader or a virus scanner holds the manifest for a moment.
-    for pause in (0.01, 0.1, 0.5):
-        try:
-            new.replace(old)
-        except PermissionError:
-            time.sleep(pause)
-        else:
-            return
-    new.replace(old)
-
-
-def _sync_names(folder: Path) -> None:
-    # Windows cannot open a folder, and some network file systems cannot sync one.
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

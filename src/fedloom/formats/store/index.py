@@ -1,6 +1,7 @@
 """The index: the clients' ids in order, and where each one's rows are."""
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,33 @@ _IDS_A_BATCH = 2**16
 
 
 class NumberedIds(Ids):
-    """Ids that know their positions. One dict does for both, which matters at a million clients."""
+    """Ids that know their positions. Sorted hashes take a fifth of the memory that a dict would."""
 
     def __init__(self, ids: Sequence[str]) -> None:
         self._ordered = tuple(ids)
-        self.positions = {client_id: position for position, client_id in enumerate(ids)}
+        hashes = np.fromiter(map(hash, ids), np.int64, len(ids))
+        order = np.argsort(hashes)
+        self._hashes, self._positions = hashes[order].data, order.data
+
+    def position(self, client_id: str) -> int:
+        if (found := self._find(client_id)) is None:
+            raise KeyError(client_id)
+        return found
+
+    def _find(self, client_id: str) -> int | None:
+        wanted = hash(client_id)
+        for place in range(bisect_left(self._hashes, wanted), len(self._hashes)):
+            if self._hashes[place] != wanted:
+                break
+            if self._ordered[self._positions[place]] == client_id:
+                return self._positions[place]
+        return None
 
     def __contains__(self, client_id: object) -> bool:
-        return isinstance(client_id, str) and client_id in self.positions
+        return isinstance(client_id, str) and self._find(client_id) is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NumberedIds, (self._ordered,)  # Another process hashes text differently.
 
 
 def write(draft: Draft, ids: Sequence[str], entries: Array | None) -> dict[str, Any]:

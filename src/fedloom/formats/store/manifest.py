@@ -67,3 +67,16 @@ def read(folder: Path) -> Manifest:
     if strangers:
         raise damaged(path, f"it names {quoted(strangers[0])}, which is not a file of the store")
     return dict(manifest)
+
+
+def identity(manifest: Manifest) -> str:
+    # The index holds every client's checksum, so this stands for all the data, and for no file name.
+    return digest([manifest["index"]["sha256"], [part["columns"] for part in manifest["parts"]]])
+
+
+def read_unchanged(folder: Path, expected: str) -> Manifest:
+    """The manifest, if the store still has the identity that is `expected`."""
+    manifest = read(folder)
+    if "parts" not in manifest or identity(manifest) != expected:
+        raise DataError(f"{quoted(folder)} has changed: other clients have been saved over it.")
+    return manifest

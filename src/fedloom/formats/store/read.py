@@ -12,7 +12,7 @@ from fedloom.data.examples import Array, Examples
 from fedloom.data.federation import Federation
 from fedloom.data.source import Ids, Source
 from fedloom.data.views import Selected
-from fedloom.errors import DataError, FedloomError, SettingError, quoted
+from fedloom.errors import FedloomError, SettingError, quoted
 from fedloom.formats.store import index, manifest, references
 from fedloom.formats.store.columns import NO_BYTES, Column, checksum
 
@@ -54,22 +54,14 @@ def _source(folder: Path, contents: manifest.Manifest, load: Callable[[str], obj
 
 def reopen(folder: Path, identity: str) -> "Store":
     """The store in this folder, if it still holds the same clients."""
-    contents = manifest.read(folder)
-    if "parts" not in contents or _identity(contents) != identity:
-        raise DataError(f"{quoted(folder)} has changed: other clients have been saved over it.")
-    return Store(folder, contents)
-
-
-def _identity(contents: manifest.Manifest) -> str:
-    # The index holds every client's checksum, so this stands for all the data, and for no file name.
-    return manifest.digest([contents["index"]["sha256"], [part["columns"] for part in contents["parts"]]])
+    return Store(folder, manifest.read_unchanged(folder, identity))
 
 
 class Store(Source):
     """The clients of a store that holds their rows."""
 
     def __init__(self, folder: Path, contents: manifest.Manifest) -> None:
-        self._folder, self._identity = folder, _identity(contents)
+        self._folder, self._identity = folder, manifest.identity(contents)
         self._parts = [_Part(folder, description) for description in contents["parts"]]
         self._ids, self._entries = index.read(folder, contents["index"])
 
@@ -78,10 +70,10 @@ class Store(Source):
         return self._ids
 
     def size(self, client_id: str) -> int:
-        return int(self._entries[self._ids.positions[client_id]]["rows"])
+        return int(self._entries[self._ids.position(client_id)]["rows"])
 
     def read(self, client_id: str) -> Examples:
-        rows, number, batch, start, crc = self._entries[self._ids.positions[client_id]].item()
+        rows, number, batch, start, crc = self._entries[self._ids.position(client_id)].item()
         path, cause = self._folder, None
         try:
             part = self._parts[number]

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.data.federation import Federation
+from fedloom.data.listing import existing
 from fedloom.data.source import Source
 from fedloom.errors import DataError, SettingError, quoted
 from fedloom.formats.features import as_features
+from fedloom.formats.store import manifest
 from fedloom.progress import progress
 
 ALWAYS_HASHED_BYTES = 2**28
@@ -27,18 +29,21 @@ def describe(federation: Federation, folder: Path) -> dict[str, Any]:
             "them. Only a selection from fl.load, from_files or a downloaded data set can. Save them whole, "
             "without reference=True."
         )
+    is_store = reference["kind"] == "store"
+    if is_store:
+        manifest.read_unchanged(Path(reference["files"][""]), reference["identity"])
     keys = federation.client_ids if reference["kind"] in _ONE_FILE_A_CLIENT else reference["files"]
     files = {}
     with progress("Fingerprinting", len(keys)) as advance:
         for key in keys:
-            path = Path(reference["files"][key])
+            path = existing(reference["files"][key])
             path = path.parent.resolve() / path.name
             if path == folder:
                 raise SettingError(
                     f"{quoted(folder)} holds the rows that the reference would point to. "
                     "Choose another folder, or save the cohort whole."
                 )
-            files[key] = {"path": _relative(path, folder), **_fingerprint(path)}
+            files[key] = {"path": _relative(path, folder), **({} if is_store else _fingerprint(path))}
             advance()
     return {**reference, "saved_in": folder.as_posix(), "files": files}
 
@@ -73,7 +78,7 @@ def reopen(
 
 
 def _open(reference: dict[str, Any], files: dict[str, Path], load: Callable[[str], object] | None) -> Source:
-    from fedloom.data.files import from_files
+    from fedloom.data.files import FileSource
     from fedloom.formats import hdf5, leaf, sqlite, tfrecord
 
     features = as_features(reference.get("features"))
@@ -81,7 +86,7 @@ def _open(reference: dict[str, Any], files: dict[str, Path], load: Callable[[str
         case _ if not files:
             return tfrecord.RecordFiles({}, {})
         case "files":
-            return from_files(files, load=load, classes=reference["classes"]).source
+            return FileSource(files, load, reference["classes"], reference.get("columns"))
         case "tfrecord":
             return tfrecord.RecordFiles(files, features)
         case "sqlite":
@@ -102,7 +107,9 @@ def _relative(path: Path, folder: Path) -> str:
 
 def _fingerprint(path: Path) -> dict[str, Any]:
     if path.is_dir():
-        return {}  # A store has an identity of its own.
+        raise DataError(
+            f"{quoted(path)} is a folder, in which a change would go unseen. Save the clients whole."
+        )
     status = path.stat()
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
@@ -119,6 +126,6 @@ def _verify(files: dict[str, Path], saved: dict[str, dict[str, Any]]) -> None:
         status, then = path.stat(), saved[key]
         is_untouched = is_large and status.st_mtime_ns == then["modified_ns"]
         if status.st_size != then["bytes"] or not (
-            is_untouched or _fingerprint(path).get("sha256") == then["sha256"]
+            is_untouched or _fingerprint(path)["sha256"] == then["sha256"]
         ):
             raise DataError(f"{quoted(path)} has changed.")

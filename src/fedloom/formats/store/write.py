@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from fedloom.data.examples import Array, count_rows
 from fedloom.data.federation import Federation
+from fedloom.data.listing import as_path
 from fedloom.data.schema import SchemaCheck
 from fedloom.errors import DataError, quoted
 from fedloom.formats.store import index, references
@@ -28,7 +29,7 @@ def save(federation: Federation, path: str | os.PathLike[str], *, reference: boo
 
     An earlier save in that folder stays whole until this one is complete.
     """
-    folder = Path(path).expanduser().resolve()
+    folder = as_path(path).resolve()
     contents: dict[str, Any] = {
         "clients": len(federation),
         "classes": federation.classes,
