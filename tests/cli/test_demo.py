@@ -48,7 +48,7 @@ def test_the_command_reports_four_paired_arms_and_can_be_run_again(monkeypatch, 
     assert [gain.differs for gain in read_study(out / "study").gains] == [()] * 4
 
     page = (out / "report.html").read_text("utf-8")
-    assert all(text in page for text in (*accuracies, "on one seed"))
+    assert all(text in page for text in (*accuracies, "On one seed"))
     for name in "curves.png", "samples.png":
         with Image.open(out / name) as picture:
             assert min(picture.size) > 500

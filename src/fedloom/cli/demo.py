@@ -21,7 +21,6 @@ def demo(
         raise SettingError(f"--out {quoted(out)} cannot be a folder: {error.strerror}.") from error
 
     from fedloom.cli import demo_study as study
-    from fedloom.experiments.report import write_report
 
     typer.echo(
         f"FedAvg on Fashion-MNIST: {study.CLIENTS} label-skewed clients (Dirichlet {study.ALPHA}), "
@@ -41,6 +40,9 @@ def demo(
         f"\nThese are the last round's figures for one seed, on {outcome.data['test_rows']:,} test images, "
         "so a gap of a few points may be chance."
     )
+
+    from fedloom.experiments.report import write_report
+
     page = write_report(runs, out, title="Does augmenting clients help? FedAvg on Fashion-MNIST")
     typer.echo(
         f"Open {quoted(page)} in a browser. The figures, such as curves.png and samples.png, are beside it."

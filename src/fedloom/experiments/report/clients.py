@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.ticker import PercentFormatter
 
 from fedloom.data.describe import Description
+from fedloom.data.examples import Array
 from fedloom.data.plot import plot
 from fedloom.experiments.outcome import Outcome
 from fedloom.experiments.report import panels, words
@@ -34,6 +35,7 @@ def holdings(subject: Subject) -> Section | None:
         figure = plot(description)
         if len(firsts) > 1 and len(description.labels) <= _MOST_IN_A_PANEL:
             figure.set_size_inches(panels.WIDTH, 0.8 * figure.get_figheight())
+            figure.axes[0].set_title(figure.axes[0].get_title("left"), loc="left", fontsize=10)
         if len(firsts) > 1 and description.labels:
             # On scales of their own, an even mix would look as dark as a skewed one.
             figure.axes[1].images[0].set_clim(0, 1)
@@ -52,7 +54,8 @@ def holdings(subject: Subject) -> Section | None:
 
 def spread(subject: Subject) -> Section | None:
     metric, figures, rows = subject.metric, [], []
-    sign, lines_of = words.direction(metric) or 1, {}
+    sign = words.direction(metric) or 1
+    lines_of: dict[str, list[tuple[Cell, Array]]] = {}
     order = "worst to best" if words.direction(metric) else "lowest to highest"
     for name, cells in subject.conditions.items():
         for cell in cells:
@@ -75,16 +78,18 @@ def spread(subject: Subject) -> Section | None:
     if not figures:
         return None
     panels.share_scale(figures)
+    if len(figures) == 1:
+        figures[0].set_figwidth(panels.WIDEST)
     first, last = order.title().split(" To ")
     names = list(subject.names_of(subject.cells[0]))
-    header = [*names, "Results", first, "10% along", "Median", "90% along", last]
+    header = [*names, "Results", first, f"{first} tenth", "Median", f"{last} tenth", last]
     tables = [Table(header, rows, f"Clients' {metric}, from {order}", len(names), len(rows) > 8)]
     outcomes = [outcome for cell in subject.cells for outcome in cell.outcomes]
     if not subject.study:
         tables.append(_worst(outcomes[0], metric, sign, first.lower()))
     kinds = dict.fromkeys(outcome.data["client_tests"] for outcome in outcomes)
     text = " ".join(_TESTED_ON[kind] for kind in kinds if kind)
-    text += " Those with few test rows land at the ends by chance."
+    text += " Those with few test rows land at the ends by chance. A tenth is given by its boundary."
     text += " A line pools the clients of all seeds." * any(len(cell.outcomes) > 1 for cell in subject.cells)
     pictures = [
         Picture(panels.numbered("client-results", index), figure, f"Clients' {metric}, from {order}")

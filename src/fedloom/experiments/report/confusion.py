@@ -1,6 +1,7 @@
 """Which classes are taken for which."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,7 +10,7 @@ from fedloom.data.describe import most_common, short_name
 from fedloom.data.examples import Array
 from fedloom.experiments.report import panels, words
 from fedloom.experiments.report.page import Picture, Section, Table
-from fedloom.experiments.report.subject import Cell, Subject
+from fedloom.experiments.report.subject import Cell, Record, Subject
 
 _MOST_CLASSES = 25
 _MOST_NUMBERED = 14
@@ -20,7 +21,7 @@ def confusion(subject: Subject) -> Section | None:
     found = [(cell, *total) for cell in subject.conditions.get(subject.focus, []) if (total := _total(cell))]
     if not found:
         return None
-    pictures = []
+    pictures: list[Picture] = []
     _, classes, first = found[0]
     # The same classes for every arm, so that the pictures can be compared.
     shown = most_common(first.sum(axis=1) - first.diagonal(), _MOST_CLASSES)
@@ -42,21 +43,33 @@ def confusion(subject: Subject) -> Section | None:
 def _total(cell: Cell) -> tuple[list[str], Array] | None:
     outcomes = [each for each in cell.outcomes if each.confusion_matrix and each.classes]
     if not outcomes:
-        return None
+        return None if cell.outcomes else _measured(cell.records[0])
     classes = outcomes[0].classes or []
-    return classes, np.sum(
-        [each.confusion_matrix or [] for each in outcomes if each.classes == classes], axis=0
-    )
+    matrices = [each.confusion_matrix or [] for each in outcomes if each.classes == classes]
+    return classes, np.sum(matrices, axis=0)
+
+
+def _measured(record: Record) -> tuple[list[str], Array] | None:
+    """A bare run has a matrix only if it was among the model's metrics, and has no names for the classes."""
+    for metrics in reversed(record.training.history() if record.training else []):
+        if np.ndim(matrix := metrics.get("test_confusion_matrix", ())) == 2:
+            return list(map(str, range(len(matrix)))), np.array(matrix, np.int64)
+    return None
 
 
 def _draw(title: str, classes: Sequence[str], matrix: Array, shown: Array) -> Figure:
-    figure, axes = panels.panel(title, 3.4 if len(shown) < 5 else 5)
+    figure, axes = panels.panel(title, 3.4 if len(shown) < 5 else 4.7)
     shares = (100 * matrix[shown] / np.maximum(matrix[shown].sum(axis=1, keepdims=True), 1))[:, shown]
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="none")
     names, is_small = [short_name(classes[label]) for label in shown], len(shown) <= _MOST_NUMBERED
-    text = {"fontsize": 9 if is_small else 7, "parse_math": False}
+    text: dict[str, Any] = {"fontsize": 9 if is_small else 7, "parse_math": False}
     is_crowded = len(names) * (1 + max(map(len, names))) > 40
-    turn = {"rotation": 45 if is_small else 90, "ha": "right", "va": "center", "rotation_mode": "anchor"}
+    turn: dict[str, Any] = {
+        "rotation": 45 if is_small else 90,
+        "ha": "right",
+        "va": "center",
+        "rotation_mode": "anchor",
+    }
     axes.set_xticks(range(len(names)), names, **text, **(turn if is_crowded else {}))
     axes.set_yticks(range(len(names)), names, **text)
     axes.set(xlabel="Predicted", ylabel="True")
@@ -66,7 +79,7 @@ def _draw(title: str, classes: Sequence[str], matrix: Array, shown: Array) -> Fi
         figure.colorbar(image, shrink=0.7, format="{x:.0f}%")
         return figure
     for (row, column), share in np.ndenumerate(shares):
-        if share >= 0.5:
+        if share > 0.5:
             colour = "white" if share > 55 else "0.15"
             axes.text(
                 column,

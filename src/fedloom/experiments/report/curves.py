@@ -68,7 +68,7 @@ def _of_run(record: Record) -> list[tuple[Figure, str]]:
         styles = (
             panels.style(0),
             panels.style(1),
-            {"color": "0.6", "linewidth": 1, "marker": "", "zorder": 1.5},
+            {"color": "0.6", "linewidth": 1, "zorder": 1.5},
         )
         lines = [
             (part, line)
@@ -88,12 +88,10 @@ def _draw(axes: Axes, records: Sequence[Record], key: str, style: dict[str, Any]
     rounds = rounds[:: -(1 + len(rounds) // _MOST_POINTS)][::-1]
     values = np.array([[curve[round] for round in rounds] for curve in each], float)
     values[~np.isfinite(values)] = np.nan
-    if not np.isfinite(values).all(axis=0).any():
+    if not rounds or not np.isfinite(values).all(axis=0).any():
         return None
     if len(each) > 1:
         axes.fill_between(rounds, values.min(0), values.max(0), color=style["color"], alpha=0.14, linewidth=0)
     axes.locator_params("x", integer=True, min_n_ticks=1)
-    marks = {"marker": "o" * (len(rounds) <= _MOST_MARKED), "markersize": 3}
-    return axes.plot(rounds, values.mean(0), **marks | style | ({"marker": "o"} if len(rounds) == 1 else {}))[
-        0
-    ]
+    dots = "o" * (len(rounds) <= _MOST_MARKED)
+    return axes.plot(rounds, values.mean(0), marker=dots, markersize=3, **style)[0]

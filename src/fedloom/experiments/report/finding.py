@@ -3,7 +3,7 @@
 import math
 
 from fedloom.experiments.gains import Gain, is_share
-from fedloom.experiments.report import words
+from fedloom.experiments.report import panels, words
 from fedloom.experiments.report.page import Finding, Picture, Section, Table
 from fedloom.experiments.report.subject import PARTS, Record, Subject
 from fedloom.experiments.results import StudyResult
@@ -40,30 +40,31 @@ def _sentence(subject: Subject, study: StudyResult, condition: str) -> str | Non
     base = gains.pop(study.baseline)
     if not any(gain.pairs for gain in gains.values()):
         return None
-    where = "Against"
+    where = "On one seed, " * (len(study.seeds) == 1)
     if subject.under(condition):
         skew = "" if base.skew is None else f" (label skew {base.skew:.2f})"
-        where = f"Under {words.named(condition)}{skew}, against"
-    clauses = [f"{words.named(arm)} {_effect(gain, study.metric)}" for arm, gain in gains.items()]
+        where = f"Under {words.named(condition)}{skew}, {where.lower()}"
+    clauses = [
+        f"{words.named(arm)} {_effect(gain, study.metric)}"
+        + " (one seed, so no interval)" * (gain.pairs == 1 < len(study.seeds))
+        + f", but differs in its {words.listed(gain.differs)}" * bool(gain.differs)
+        for arm, gain in gains.items()
+    ]
     lines = ",\n".join(clauses[:-1]) + ", and\n" * (len(clauses) > 1) + clauses[-1]
-    return (
-        f"{where} {words.named(base.arm)} at {words.value(base.mean, study.metric)} test {study.metric}"
-        f"{' on one seed' * (len(study.seeds) == 1)},\n{lines}."
-    )
+    reached = f"{words.value(base.mean, study.metric)} test {study.metric}"
+    return f"{where}{words.named(base.arm)} reached {reached}. Against that,\n{lines}."
 
 
 def _effect(gain: Gain, metric: str) -> str:
     if gain.gain is None:
         return "has no result"
-    amount = words.gap(abs(gain.gain), metric, "") + " points" * is_share(metric)
-    moved = (
-        f"{'raised' if gain.gain > 0 else 'lowered'} it by {amount}" if gain.gain else "made no difference"
-    )
+    unit = " points" * is_share(metric)
+    moved = f"was {words.gap(abs(gain.gain), metric, '')}{unit} {'higher' if gain.gain > 0 else 'lower'}"
     if gain.low is None or gain.high is None:
-        return moved
+        return moved if gain.gain else "was the same"
     interval = f"95% interval {_interval(gain, metric)}"
     if gain.low <= 0 <= gain.high:
-        return f"made no clear difference ({words.gap(gain.gain, metric)}, {interval})"
+        return f"made no clear difference ({words.gap(gain.gain, metric)}{unit}, {interval})"
     return f"{moved} ({interval})"
 
 
@@ -107,7 +108,9 @@ def _gains(subject: Subject, study: StudyResult) -> Section:
         )
     pictures = []
     if has_intervals or (has_conditions and any(gain.pairs for gain in study.gains)):
-        pictures.append(Picture("gain", study.plot(), f"Each arm's difference in test {metric}"))
+        figure = study.plot()
+        figure.set_size_inches(panels.WIDEST, 4.4)
+        pictures.append(Picture("gain", figure, f"Each arm's difference in test {metric}"))
     return Section("Arms against the baseline", text, pictures, [table])
 
 

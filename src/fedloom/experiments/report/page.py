@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from matplotlib.figure import Figure
 
+from fedloom.experiments.report.panels import WIDEST
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -16,7 +18,7 @@ class Picture:
 
     @property
     def is_wide(self) -> bool:
-        return self.figure.get_figwidth() > 7
+        return self.figure.get_figwidth() > WIDEST
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,18 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import PercentFormatter
 
 from fedloom.data.describe import short_name
 from fedloom.experiments.figure import _COLOURS
 from fedloom.experiments.gains import is_share
 from fedloom.experiments.report.subject import Subject
 
-WIDTH = 5.4
+WIDTH, WIDEST = 5.0, 7.0
+"""In inches. A wider figure scrolls on a phone, where it would be too small to read."""
 _DASHES = ("-", "--", ":", "-.")
 
 
-def panel(title: str, height: float = 4.1) -> tuple[Figure, Axes]:
+def panel(title: str, height: float = 4.0) -> tuple[Figure, Axes]:
     figure = Figure((WIDTH, height), layout="constrained")
     axes = figure.subplots()
     axes.set_title(title and short_name(title), loc="left", fontweight="bold", parse_math=False)
@@ -37,7 +37,7 @@ def chart(title: str, across: str, up: str, metric: str) -> tuple[Figure, Axes]:
     axes.grid(alpha=0.25)
     if is_share(metric):
         axes.locator_params("y", steps=[1, 2, 5, 10])
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):g}%")
     return figure, axes
 
 
@@ -60,7 +60,9 @@ def legend(figure: Figure, lines: Sequence[tuple[str, Line2D]]) -> None:
     columns = 3 if max(map(len, names)) <= 14 else 2
     handles = [line for _, line in lines]
     # The names go in afterwards, since a legend drops those that begin with "_".
-    box = figure.legend(handles, [" "] * len(names), loc="outside lower center", ncols=columns, frameon=False)
+    box = figure.legend(
+        handles, [" "] * len(names), loc="outside lower center", ncols=columns, frameon=False, fontsize=9
+    )
     for text, name in zip(box.get_texts(), names, strict=True):
         text.set(text=name, parse_math=False)
     figure.set_figheight(figure.get_figheight() + 0.2 * max(len(names) // columns - 2, 0))

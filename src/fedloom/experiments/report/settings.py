@@ -1,6 +1,7 @@
 """The settings, from the runs' manifests and the experiment file."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,9 @@ from fedloom.experiments.report import words
 from fedloom.experiments.report.page import Section, Table
 from fedloom.experiments.report.subject import Cell, Subject
 from fedloom.simulation.folder import code
+from fedloom.simulation.folder.fingerprints import digest
+
+_ARRAY = re.compile(r"(.*), ([0-9a-f]{6})[0-9a-f]{10}")
 
 
 def settings(subject: Subject) -> Section:
@@ -30,7 +34,7 @@ def settings(subject: Subject) -> Section:
     ]
     text = "Whatever is not listed has its default. An Algorithm's defaults are those of FedAvg."
     if subject.study and len(subject.study.seeds) > 1:
-        text += " A digest of rows or weights is that of the first seed."
+        text += " Whatever follows from the data is shown for the first seed."
     return Section("Settings", text, tables=[table for table in tables if table.rows])
 
 
@@ -60,18 +64,30 @@ def _settings(cell: Cell) -> dict[str, str]:
 
 
 def _written(value: Any) -> str:
-    """Much as it would be written in Python."""
+    """Much as it would be written in Python. Digests are cut short, and still tell two things apart."""
     if isinstance(value, list):
         return f"[{', '.join(map(_written, value))}]"
+    if isinstance(value, str):
+        array = _ARRAY.fullmatch(value)
+        return f"<{array[1]} #{array[2]}>" if array else json.dumps(value, ensure_ascii=False)
     if not isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else str(value)
-    inside = ", ".join(
-        f"{key}={_written(each)}" for key, each in value.items() if key not in ("kind", code.KEY)
+        return repr(float(f"{value:.6g}")) if isinstance(value, float) else str(value)
+    parts = dict(value)
+    kind = (
+        str(parts.pop("kind" if "kind" in parts else "type", ""))
+        .removeprefix("fedloom.")
+        .removeprefix("keras.")
     )
-    if "kind" not in value:
+    if (source := parts.pop(code.KEY, None)) and "<" in kind:
+        kind += f" #{source[-6:]}"  # Only its code tells one lambda from another.
+    inside = ", ".join(
+        f"{key}="
+        + (f"#{digest(each)[:6]}" if key == "weights" and isinstance(each, dict) else _written(each))
+        for key, each in parts.items()
+    )
+    if not kind:
         return f"{{{inside}}}"
-    kind = str(value["kind"]).removeprefix("fedloom.").removeprefix("keras.")
-    return f"{kind}({inside})" if inside or kind[:1].isupper() else kind
+    return f"{kind}({inside})" if inside or kind[0].isupper() else kind
 
 
 def _environment(subject: Subject) -> list[list[str]]:

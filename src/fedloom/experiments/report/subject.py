@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from fedloom.simulation.folder import RunFolder, manifest
 
 PARTS = {"test": "test_", "validation": "validation_", "training": ""}
 """The data that a round is measured on, the most telling first, with the prefix of its keys."""
-_NOT_METRICS = {"epsilon", "delta"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,16 +39,18 @@ class Record:
     def latest(self, part: str) -> dict[str, float]:
         """The metrics on one of `PARTS`, as last measured, with the losses at the end."""
         prefix = PARTS[part]
-        found = next((each for each in reversed(self.history) if f"{prefix}loss" in each), {})
+        found: dict[str, Any] = next((each for each in reversed(self.history) if f"{prefix}loss" in each), {})
+        if part == "training":
+            # What follows the round's counts is the aggregator's, or held-out.
+            found = dict(takewhile(lambda item: item[0] != "processed", found.items()))
+        elif self.outcome:
+            stored = getattr(self.outcome, part) or {}
+            found = {prefix + key: math.nan if value is None else value for key, value in stored.items()}
         metrics = {
             key.removeprefix(prefix): value
             for key, value in found.items()
-            if isinstance(value, float) and _part_of(key) == part and key not in _NOT_METRICS
+            if key.startswith(prefix) and isinstance(value, float)
         }
-        if stored := self.outcome and part != "training" and getattr(self.outcome, part):
-            metrics = {
-                k: math.nan if v is None else v for k, v in stored.items() if isinstance(v, float | None)
-            }
         return dict(sorted(metrics.items(), key=lambda item: item[0].endswith("loss")))
 
 
@@ -132,7 +134,3 @@ def _cell(study: StudyResult, condition: str, arm: str) -> Cell:
 
 def _training(folder: Path) -> RunFolder | None:
     return RunFolder(folder / TRAINING) if (folder / TRAINING / manifest.NAME).is_file() else None
-
-
-def _part_of(key: str) -> str:
-    return next(part for part, prefix in PARTS.items() if key.startswith(prefix))
