@@ -123,3 +123,14 @@ def test_the_history_has_a_dict_a_round_and_evaluates_when_asked():
     assert (last["processed"], last["steps"], last["clients"], last["rejected"]) == (26, 8, 2, [])
     assert last["validation_accuracy"] == sim.evaluate(run.state, rows(5))["accuracy"]
     assert last["test_examples"] == 6
+
+
+def test_automatic_metric_names_do_not_depend_on_what_the_process_made_before():
+    for _ in range(2):
+        metrics = [
+            keras.metrics.Precision(),
+            keras.metrics.Precision(0.9),
+            keras.metrics.Recall(name="found_7"),
+        ]
+        (head,) = fl.Model(dense, "binary_crossentropy", metrics).heads
+        assert [metric.name for metric in head.metrics] == ["precision", "precision_1", "found_7"]

@@ -216,3 +216,20 @@ def test_a_frozen_backbone_is_one_piece_of_memory_for_all_clients():
 def test_a_mistake_is_named_before_the_first_round(net, loss, message):
     with pytest.raises(fl.FedloomError, match=message):
         simulation(net, clients(20), loss).init()
+
+
+def test_small_equal_clients_are_stacked(monkeypatch):
+    from fedloom.engines.torch import engine
+
+    stacks, run_stacked = [], engine.run_stacked
+
+    def counted(*arguments):
+        ends = run_stacked(*arguments)
+        stacks.append(len(ends))
+        return ends
+
+    monkeypatch.setattr(engine, "run_stacked", counted)
+    clients = fl.from_clients({seed: rows(6, seed) for seed in range(5)})
+    model = fl.Model(nn.Linear(5, 3), CLASSES, ["accuracy"])
+    fl.Simulation(model, clients, fl.algorithms.fedavg(fl.optim.SGD(0.1))).run(1)
+    assert stacks == [5]

@@ -98,6 +98,21 @@ def functional():
     )
 
 
+def preprocessing():
+    normal = layers.Normalization()
+    normal.adapt(rows(20)["x"] * 3)
+    return dense(
+        layers.Rescaling(0.5), normal, layers.Reshape((5, 1, 1)), layers.RandomFlip(), layers.Flatten()
+    )
+
+
+def recurrent_attention():
+    x = keras.Input((5,))
+    steps = layers.Bidirectional(layers.GRU(2, return_sequences=True))(layers.Reshape((5, 1))(x))
+    steps = layers.TimeDistributed(layers.Dense(2))(layers.MultiHeadAttention(1, 2)(steps, steps))
+    return keras.Model(x, layers.Dense(3)(steps[:, -1]))
+
+
 def compiled_subclass():
     net = Stack(dense(layers.Dropout(0.1)), scale=np.float32(2))
     net.compile("sgd", LOGITS, metrics=["accuracy"])
@@ -106,7 +121,15 @@ def compiled_subclass():
 
 
 @pytest.mark.parametrize(
-    "build", [dense, functional, compiled_subclass, lambda: keras.Sequential([layers.Dense(3)])]
+    "build",
+    [
+        dense,
+        functional,
+        preprocessing,
+        pytest.param(recurrent_attention, marks=pytest.mark.slow),
+        compiled_subclass,
+        lambda: keras.Sequential([layers.Dense(3)]),
+    ],
 )
 def test_export_gives_a_copy_and_leaves_the_users_network_alone(build):
     net, data = build(), rows(6)

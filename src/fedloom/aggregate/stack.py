@@ -45,7 +45,7 @@ def blocks(arrays: Sequence[Any]) -> Iterator[np.ndarray]:
 
 
 def free_bytes() -> int:
-    import psutil  # type: ignore[import-untyped, unused-ignore]
+    import psutil
 
     free: int = psutil.virtual_memory().available
     # In a container psutil sees the host's memory.

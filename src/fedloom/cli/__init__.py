@@ -11,6 +11,7 @@ from fedloom.cli.data import convert, inspect
 from fedloom.cli.demo import demo
 from fedloom.cli.experiments import export, run, study
 from fedloom.cli.init import init
+from fedloom.cli.report import report
 from fedloom.errors import FedloomError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -66,5 +67,5 @@ def _once_each() -> Callable[..., None]:
     return show
 
 
-for _command in (demo, init, run, study, export, inspect, convert):
+for _command in (demo, init, run, study, report, export, inspect, convert):
     app.command()(_without_traceback(_command))

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from fedloom.data.examples import Examples
 from fedloom.errors import SettingError, quoted, real_number, whole_number
 from fedloom.metrics import Metric
-from fedloom.metrics.foreign import as_metric
+from fedloom.metrics.foreign import as_metrics
 
 Columns: TypeAlias = str | Sequence[str] | Mapping[str, str]
 
@@ -99,7 +99,7 @@ class Model:
         weight = 1.0 if self.loss_weights is None else self._share("loss_weights", key, default=1.0)
         if not (isinstance(loss, str) or callable(loss)):
             raise SettingError(f"loss must be a loss object, a name or a function, not {loss!r}.")
-        metrics = tuple(map(as_metric, _listed(metrics)))
+        metrics = as_metrics(_listed(metrics))
         return Head(key, column, loss, real_number("loss_weights", weight), metrics)
 
     def _share(self, argument: str, key: str | int | None, default: Any = None) -> Any:

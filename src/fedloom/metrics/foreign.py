@@ -1,8 +1,10 @@
 """Keras metric objects and plain functions as metrics."""
 
+import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,22 @@ from fedloom.metrics.named import metric_named, unknown_name
 _SLAB_VALUES = 2**20
 _SLAB_ROWS = 2**14
 _SMALL_SLAB_ROWS = 2**8
+
+
+def as_metrics(given: Sequence[Any]) -> tuple[Metric, ...]:
+    """Keras numbers automatic names across the process; here they count within the list, to stay the same."""
+    metrics, uses = tuple(map(as_metric, given)), Counter[str]()
+    for metric, source in zip(metrics, given, strict=True):
+        if hasattr(source, "update_state") and (stem := automatic_stem(source)):
+            metric.name = f"{stem}_{uses[stem]}" if uses[stem] else stem
+            uses[stem] += 1
+    return metrics
+
+
+def automatic_stem(thing: Any) -> str | None:
+    """`conv2d` for a Conv2D that Keras called `conv2d_7`, and None for a name of the user's."""
+    stem = re.sub(r"_\d+$", "", thing.name)
+    return stem if stem.replace("_", "") == type(thing).__name__.replace("_", "").lower() else None
 
 
 def as_metric(metric: Any) -> Metric:

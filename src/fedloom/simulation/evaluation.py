@@ -63,10 +63,6 @@ def predict(self: "Simulation", state: State, data: Federation | Examples) -> An
     scores = [batch.scores for batch in scored(self, tasks, labelled=False)]
     if not scores:
         raise DataError("The data has no rows to predict.")
-    if len({tuple(np.shape(head.outputs)[1:] for head in batch) for batch in scores}) > 1:
-        raise DataError(
-            "The outputs differ in shape from client to client. Predict for one client at a time."
-        )
     return self.model.arrange_outputs([np.array(head.outputs) for head in join_scores(scores)])
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 from keras.src.models.functional import Functional
 from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils.backend_utils import DynamicBackend
 from keras.src.utils.tracking import DotNotTrackScope
 
 from fedloom.engines.closures import rebound
@@ -48,6 +49,8 @@ def _copy_attributes(layer: Any, memo: dict[int, Any]) -> None:
     for value in (*attributes.values(), *layer._metrics):
         if isinstance(value, KerasSaveable):
             memo.setdefault(id(value), value)
+        elif isinstance(value, DynamicBackend):  # Preprocessing layers hold one, and it cannot be copied.
+            memo[id(value)] = DynamicBackend()
     with DotNotTrackScope():
         attributes = copy.deepcopy(attributes, memo)
     vars(twin).update({name: rebound(value, memo) for name, value in attributes.items()})

@@ -1,9 +1,10 @@
 """Names for a Keras network's weights that are the same for every instance of it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
+
+from fedloom.metrics.foreign import automatic_stem
 
 
 def named_weights(net: Any) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def _walk(layer: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _renumbered(siblings: list[Any]) -> list[str]:
-    stems = [_automatic_stem(sibling) for sibling in siblings]
+    stems = [automatic_stem(sibling) for sibling in siblings]
     taken = {sibling.name for sibling, stem in zip(siblings, stems, strict=True) if stem is None}
     names: list[str] = []
     counts: Counter[str] = Counter()
@@ -40,9 +41,3 @@ def _renumbered(siblings: list[Any]) -> list[str]:
             name = f"{base}_{counts[base]}"
         names.append(name)
     return names
-
-
-def _automatic_stem(thing: Any) -> str | None:
-    """`conv2d` for a Conv2D called `conv2d_7`, and None for a name of the user's."""
-    stem = re.sub(r"_\d+$", "", thing.name)
-    return stem if stem.replace("_", "") == type(thing).__name__.replace("_", "").lower() else None

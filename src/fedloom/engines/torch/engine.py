@@ -22,7 +22,7 @@ from fedloom.engines.torch.net import TorchNet
 from fedloom.engines.torch.plan import Plan, global_draws, laid_out, make_plan, same
 from fedloom.engines.torch.replica import Replica
 from fedloom.engines.torch.steps import Descent, run_stacked, run_steps
-from fedloom.engines.torch.tensors import as_array, copied
+from fedloom.engines.torch.tensors import as_array, cloned, copied
 from fedloom.errors import ModelError, quoted
 from fedloom.optim import Optimizer
 from fedloom.trees import Tree, leaves
@@ -88,7 +88,7 @@ class TorchEngine(Engine):
         moving = (*self.parameters, *plan.buffers)
         with self._replica(plan) as replica, torch.enable_grad():
             replica.load(
-                weights | {name: weights[name].clone() for name in (*self.parameters, *self._net.buffers)}
+                weights | {name: cloned(weights[name]) for name in (*self.parameters, *self._net.buffers)}
             )
             replica.masks.seed(job.seed)
             descent = Descent(optimizer, {name: replica[name] for name in self.parameters}, job.extras)

@@ -59,10 +59,8 @@ class TorchNet:
 
     def tensor(self, column: Array) -> Any:
         """A column in the types that torch expects: indices of 64 bits, and floats like the weights."""
-        tensor = viewed(column)
-        if tensor.is_floating_point():
-            return tensor.to(self._float)
-        return tensor.long() if tensor.dtype in (torch.int16, torch.int32) else tensor
+        tensor = viewed(column.astype(np.int64) if column.dtype in (np.int16, np.int32) else column)
+        return tensor.to(self._float) if column.dtype.kind == "f" and tensor.dtype != self._float else tensor
 
     def call(self, module: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         """Each head's output. A list of inputs is passed by position, and a dict by name."""

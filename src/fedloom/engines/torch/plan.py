@@ -17,8 +17,8 @@ from fedloom.errors import ModelError
 from fedloom.trees import Tree
 
 # Stacking saves Python's time, and pays only while the whole stack stays in the processor's cache.
-_STACK_BYTES = 4 * 2**20
-_FEWEST_STACKED, _MOST_STACKED = 8, 32
+_STACK_BYTES = 9 * 2**20
+_FEWEST_STACKED, _MOST_STACKED = 4, 32
 
 
 class Plan(NamedTuple):

@@ -11,6 +11,7 @@ from fedloom.engines.engine import Batches, Feed, Job
 from fedloom.engines.torch.net import Kept, TorchNet
 from fedloom.engines.torch.replica import Replica
 from fedloom.engines.torch.tensors import as_array, with_tensors
+from fedloom.errors import ModelError
 from fedloom.optim import SGD, Optimizer
 from fedloom.trees import Nest, Tree, each
 
@@ -21,12 +22,11 @@ class Descent:
     def __init__(self, optimizer: Optimizer, parameters: Tree, extras: Nest) -> None:
         self._optimizer, self._extras = optimizer, with_tensors(extras)
         self._parameters = list(parameters.values())
-        self._values = {name: parameter.detach() for name, parameter in parameters.items()}
+        self._values = {name: parameter.data for name, parameter in parameters.items()}
         self._state = None if _is_plain(optimizer) else optimizer.init(each(torch.clone, self._values))
 
     def step(self, loss: Any) -> None:
-        loss.backward()
-        gradients = [_taken(parameter) for parameter in self._parameters]
+        gradients = self._gradients(loss)
         values = list(self._values.values())
         if self._state is None:
             torch._foreach_add_(values, gradients, alpha=-float(self._extras["learning_rate"]))
@@ -35,12 +35,21 @@ class Descent:
         moved, self._state = self._optimizer.step(named, self._state, self._values, self._extras)
         torch._foreach_copy_(values, [moved[name] for name in self._values])
 
+    def _gradients(self, loss: Any) -> list[Any]:
+        try:
+            gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        except RuntimeError as error:
+            if "use_reentrant" not in str(error):
+                raise
+            raise ModelError("the model's checkpoint(...) needs use_reentrant=False.") from error
+        return [each.to_dense() if each.is_sparse else each for each in gradients]
+
 
 def run_steps(net: TorchNet, module: Any, descent: Descent, batches: Batches, one_row: bool) -> list[Any]:
     """Each head's `Kept`, as arrays over the steps. `one_row` says that the module can take a single row."""
-    rows, steps = batches.rows.map(net.tensor), []
-    for picks in torch.from_numpy(batches.order.astype(np.int64)).split(batches.lengths.tolist()):
-        batch = rows.map(partial(torch.index_select, dim=0, index=picks))
+    steps = []
+    for picks in np.split(batches.order, batches.lengths.cumsum()[:-1]):
+        batch = batches.rows.map(lambda column: net.tensor(column[picks]))  # noqa: B023
         call = net.call if one_row or len(picks) > 1 else net.call_twice
         loss, kept = net.objective(call(module, batch.inputs), batch)
         descent.step(loss)
@@ -86,11 +95,6 @@ def stacked_objective(net: TorchNet, replica: Replica, parameters: Tree, rows: F
 def _is_plain(optimizer: Optimizer) -> bool:
     """Whether a step is `w -= rate * g`, which needs no new arrays."""
     return type(optimizer) is SGD and optimizer == SGD(optimizer.learning_rate)
-
-
-def _taken(parameter: Any) -> Any:
-    gradient, parameter.grad = parameter.grad, None
-    return torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
 
 
 def _picked(picks: Any, column: Any) -> Any:

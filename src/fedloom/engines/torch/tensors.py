@@ -1,4 +1,8 @@
-"""Between NumPy's arrays and torch's."""
+"""Between NumPy's arrays and torch's.
+
+Every torch operation, however small, hands the GIL to the other worker and waits to get it back. So copies and
+casts are left to NumPy, and `.data` stands in for `detach()`.
+"""
 
 from typing import Any
 
@@ -19,8 +23,12 @@ def viewed(array: Array) -> Any:
 
 
 def as_array(tensor: Any) -> Array:
-    array: Array = tensor.detach().contiguous().numpy()
-    return array
+    return np.asarray(tensor.data.numpy(), order="C")
+
+
+def cloned(tensor: Any) -> Any:
+    """A copy with the same layout in memory."""
+    return torch.from_numpy(tensor.data.numpy().copy("K"))
 
 
 def with_tensors(extras: Nest) -> Nest:

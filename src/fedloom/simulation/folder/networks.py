@@ -55,7 +55,9 @@ def config_of(value: Any) -> dict[str, Any] | None:
     if not any(_is(value, "keras", kind) for kind in kinds):
         return None
     try:
-        config = vars(value) | value.get_config()
+        # A loss's `get_config` imports TensorFlow wherever that is installed, which takes seconds.
+        is_loss = _is(value, "keras", "Loss")
+        config = vars(value) | (getattr(value, "_fn_kwargs", {}) if is_loss else value.get_config())
     except (NotImplementedError, TypeError):
         config = vars(value)
     return {name: each for name, each in config.items() if name not in ("name", "dtype")}
