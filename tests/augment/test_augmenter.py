@@ -64,7 +64,7 @@ def test_one_image_or_a_batch(shape, layout, width_axis):
     np.testing.assert_array_equal(Augmenter([Flip(p=1)], layout=layout)(images), np.flip(images, width_axis))
 
 
-@pytest.mark.parametrize("shape", [(3, 28, 28), (3, 28, 3), (128, 784), (32, 3072), (784,), (2, 3, 9, 3)])
+@pytest.mark.parametrize("shape", [(3, 28, 28), (3, 28, 3), (128, 784), (32, 3072), (3072,), (2, 3, 9, 3)])
 def test_an_ambiguous_shape_is_refused(shape):
     with pytest.raises(FedloomError, match="layout="):
         Augmenter([Flip()])(np.zeros(shape))

@@ -88,7 +88,12 @@ def test_images_of_uneven_size(kind):
 
 @pytest.mark.parametrize(
     ("shape", "message"),
-    [((5, 784), "flattened pixels, reshape"), ((5, 3, 9, 3), "layout="), ((5, 9, 9, 9), "layout=")],
+    [
+        ((5, 3072), "flattened pixels, reshape"),
+        ((5, 64), 'layout="HW"'),
+        ((5, 3, 9, 3), "layout="),
+        ((5, 9, 9, 9), "layout="),
+    ],
 )
 def test_what_is_not_plainly_an_image_is_refused(shape, message):
     with pytest.raises(FedloomError, match=message):

@@ -6,8 +6,7 @@ A transform, `(batch, context) -> batch`, is drawn afresh each time a row is tra
 
 from fedloom.augment.adders import Add, Generate, Oversample, Share, Smote
 from fedloom.augment.augmenter import Augmenter
-from fedloom.augment.schedule import Once, Only
-from fedloom.augment.steps import Adder, Context, Step, Transform
+from fedloom.augment.steps import Adder, Context, Once, Only, Step, Transform
 from fedloom.augment.transforms.colour import Brightness, Contrast, Hue, Noise, Saturation
 from fedloom.augment.transforms.geometry import Crop, Flip, Rotate, Shift, Zoom
 from fedloom.augment.transforms.keras_layer import KerasLayer

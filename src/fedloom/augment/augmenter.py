@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from fedloom.augment.chain import Chain
 from fedloom.augment.checks import running
 from fedloom.augment.processes import ProcessLock, loader_seed
 from fedloom.augment.schedule import Scheduled, schedule
-from fedloom.augment.steps import Adder, Context
+from fedloom.augment.steps import Adder, Context, Step
 from fedloom.augment.transforms.layout import check_layout, is_one_image
 from fedloom.data.examples import Array, as_examples
 from fedloom.errors import DataError, SettingError, whole_number
@@ -37,7 +37,7 @@ class Augmenter:
 
     def __init__(
         self,
-        steps: Iterable[object],
+        steps: Iterable[Step],
         seed: int = 0,
         *,
         layout: str | None = None,
@@ -76,7 +76,8 @@ class Augmenter:
             values = np.array(_to_array(images), order="C")
             single = values.dtype != object and is_one_image(values.shape, self.layout)
         rows = {self._column: values} | ({} if labels is None else {"y": np.array(_to_array(labels))})
-        rows = as_examples({name: a[None] for name, a in rows.items()} if single else rows, "Augmenter")
+        rows = {name: a[None] for name, a in rows.items()} if single else rows
+        rows = rows if labels is None else as_examples(rows, "Augmenter")
         batch = rows[self._column]
         rng, compiled = self._begin(batch.shape[1:])
         context = Context("", 0, rng, "y", self.num_classes, (self._column,))
@@ -119,6 +120,8 @@ def _is_tensor(value: object) -> bool:
 
 
 def _to_array(value: Any) -> Array:
+    if isinstance(value, Mapping):
+        raise DataError("it takes images, not a dict of columns. In augment=, list its steps themselves.")
     if getattr(value, "mode", None) == "P":
         raise DataError('this picture holds places in a palette, not colours. Call its convert("RGB") first.')
     try:

@@ -25,6 +25,7 @@ class Chain:
                 self._groups[-1].append(each)
             else:
                 self._groups.append([each])
+        self._names = [" + ".join(each.name for each in group) for group in self._groups]
         self._turn = turn or nullcontext()
 
     def run(
@@ -44,8 +45,8 @@ class Chain:
         if not count_rows(rows):
             return rows
         rows = {name: column if column.flags.writeable else column.copy() for name, column in rows.items()}
-        for group in self._groups:
-            first, where = group[0], f"{place}: step {' + '.join(each.name for each in group)}"
+        for group, name in zip(self._groups, self._names, strict=True):
+            first, where = group[0], f"{place}: step {name}"
             contexts = [context_of(each) for each in group]
             if len(group) > 1:
                 with running(where):

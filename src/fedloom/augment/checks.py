@@ -34,7 +34,7 @@ def check_added(result: object, given: Examples, context: Context, where: str) -
     """An adder's rows in the types of the client's own, marked as synthetic."""
     if isinstance(result, Mapping) and not result:
         return take(given, slice(0))
-    rows = _columns(result, given, where)
+    rows = _columns(_with_label_repeated(result, context.label), given, where)
     if not count_rows(rows):
         return take(given, slice(0))
     rows = {name: _like(given[name], column, name, context, where) for name, column in rows.items()}
@@ -76,6 +76,14 @@ def warn_if_normalised(before: Examples, after: Examples, context: Context, wher
             )
 
 
+def _with_label_repeated(result: object, label: str) -> object:
+    """One label stands for every row, as it does in a client's file."""
+    if not (isinstance(result, Mapping) and np.isscalar(result.get(label))):
+        return result
+    count = next((len(column) for name, column in result.items() if name != label and np.iterable(column)), 0)
+    return {**result, label: [result[label]] * count}
+
+
 def _columns(result: object, given: Examples, where: str) -> Examples:
     """The result's columns in the order of the given ones. The marks are not a step's to set."""
     if result is None:
@@ -104,6 +112,8 @@ def _like(old: Array, new: Array, name: str, context: Context, where: str) -> Ar
         return new
     returned = f"{where} returned {quoted(name)}"
     mend = "Keep the labels' shape and type." if name == context.label else _PREPROCESS
+    if name == context.label and {new.shape[1:], old.shape[1:]} == {(), (1,)}:
+        new = new.reshape(-1, *old.shape[1:])
     if new.shape[1:] != old.shape[1:]:
         raise DataError(f"{returned} with rows of shape {new.shape[1:]}, not {old.shape[1:]}. {mend}")
     if old.dtype.kind in "OUS" and new.dtype.kind in "OUS":

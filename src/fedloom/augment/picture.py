@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
-from fedloom.augment.transforms.layout import check_layout, layout_of_batch, to_channels_last
+from fedloom.augment.transforms.layout import check_layout, is_flat_image, layout_of_batch, to_channels_last
 from fedloom.data.describe import most_common, short_name
 from fedloom.data.examples import SYNTHETIC, Array, Examples, column_of, count_rows
 from fedloom.data.labels import classes_of
-from fedloom.data.plot import _Picture
+from fedloom.data.plot import Picture
 from fedloom.errors import DataError, quoted
 
 _IMAGES = 10
@@ -35,12 +35,14 @@ def draw(
         classes = classes_of(before, label, where), classes_of(after, label, where)
     except DataError:
         classes = None
-    has_images = len(values) > 0 and np.ndim(values[0]) in (2, 3)
+    has_images = len(values) > 0 and (
+        np.ndim(values[0]) in (2, 3) or is_flat_image(np.shape(values[0]), layout)
+    )
     if not len(values) or not (has_images or classes):
         raise DataError(f"{where} has no images in {quoted(column)}, and no classes in {quoted(label)}.")
 
     heights = [1.2 * (2 + bool(made.any()))] * has_images + [2.6] * bool(classes)
-    figure = _Picture(figsize=(10, 0.4 + sum(heights)), layout="constrained")
+    figure = Picture(figsize=(10, 0.4 + sum(heights)), layout="constrained")
     panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     added = count_rows(after) - count_rows(before)
     title = f"Client {short_name(client_id)}: {count_rows(before):,} rows, and {added:,} added"

@@ -1,13 +1,14 @@
-"""The two kinds of augmentation step, and what each is told."""
+"""The two kinds of augmentation step, what each is told, and how to limit one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fedloom.data.examples import Examples
+from fedloom.errors import SettingError, whole_number
 
 
 @dataclass(frozen=True)
@@ -37,4 +38,58 @@ class Adder(ABC):
         """The extra rows alone, with the client's columns. `examples` is the adder's own copy."""
 
 
-Step: TypeAlias = Transform | Adder
+@dataclass(frozen=True)
+class Only:
+    """Limits a step to some clients, some rounds, or both.
+
+    `clients` is a collection of ids or a test of an id. `rounds` is a collection of round numbers, which
+    count from 0, or a test of one: `Only(Flip(), rounds=range(20))`.
+    """
+
+    step: "Step"
+    _: KW_ONLY
+    clients: Iterable[str] | Callable[[str], bool] | None = None
+    rounds: Iterable[int] | Callable[[int], bool] | None = None
+
+    def __post_init__(self) -> None:
+        clients, rounds = self.clients, self.rounds
+        if clients is None and rounds is None:
+            raise SettingError("Only needs clients=, rounds= or both.")
+        if clients is not None and not callable(clients):
+            ids = (
+                list(clients) if isinstance(clients, Iterable) and not isinstance(clients, str) else [clients]
+            )
+            if not all(isinstance(client_id, str) for client_id in ids):
+                raise SettingError('Only: clients must list client ids, which are text, such as ["0", "1"].')
+            object.__setattr__(self, "clients", tuple(sorted(set(ids))))
+        if rounds is not None and not callable(rounds) and not isinstance(rounds, range):
+            if not isinstance(rounds, Iterable):
+                raise SettingError(
+                    f"Only: rounds must list rounds, such as range(10) or [10], not {rounds!r}."
+                )
+            numbers = {whole_number("Only: each of rounds", number, 0) for number in rounds}
+            object.__setattr__(self, "rounds", tuple(sorted(numbers)))
+
+    def allows(self, client_id: str, round: int) -> bool:
+        """Whether the step runs for this client in this round."""
+        return _admits(self.clients, client_id) and _admits(self.rounds, round)
+
+
+@dataclass(frozen=True)
+class Once:
+    """Draws a step once for each client, so that every round sees the same result.
+
+    An adder adds the same rows in every round. A transform changes each row in the same way in every
+    epoch and round; it runs after the adders, and before the transforms that are drawn afresh.
+    Nothing is stored: the step runs again with the random stream, and the `context.round`, of round 0.
+    """
+
+    step: "Step"
+
+
+Step: TypeAlias = Transform | Adder | Only | Once | Callable[[Any], Any]
+"""All that `augment=` may list. The last is a Keras layer, or an Albumentations or torchvision transform."""
+
+
+def _admits(rule: Any, value: object) -> bool:
+    return rule is None or bool(rule(value) if callable(rule) else value in rule)

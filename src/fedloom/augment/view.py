@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from fedloom.augment.pipeline import Pipeline
 from fedloom.augment.processes import ProcessLock
+from fedloom.augment.steps import Step
 from fedloom.augment.transforms.base import BuiltIn
 from fedloom.augment.transforms.mixing import CutMix, MixUp
 from fedloom.data.examples import Examples, copy, count_rows
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 def apply(
     clients: Federation,
-    steps: Iterable[object],
+    steps: Iterable[Step],
     seed: int = 0,
     round: int = 0,
     *,
@@ -49,7 +50,7 @@ def apply(
 
 def plot(
     clients: Federation,
-    steps: Iterable[object],
+    steps: Iterable[Step],
     client_id: str | None = None,
     *,
     seed: int = 0,

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fedloom.augment.processes import SEEDING
 from fedloom.data.examples import Array
 from fedloom.errors import DataError, name_of, user_code
 
@@ -142,7 +143,7 @@ def _call_torch(module: Any, inputs: list[Array], rng: np.random.Generator) -> A
     flags = [(part, part.training) for part in module.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     devices = [weight.device.index] if weight.is_cuda else []
-    with torch.no_grad(), torch.random.fork_rng(devices=devices):
+    with SEEDING, torch.no_grad(), torch.random.fork_rng(devices=devices):
         for source in (torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)):
             source.manual_seed(int(rng.integers(2**31)))
         try:

@@ -19,8 +19,9 @@ Range: TypeAlias = tuple[float, float]
 UNIT, SIGNED, BYTE = (0.0, 1.0), (-1.0, 1.0), (0.0, 255.0)
 _SLACK = 0.1  # Resizing, and generators with a linear last layer, overshoot a little.
 _MANY = 0.1  # The share of values that can no longer be outliers.
+_STROKES = 0.005  # The share of an image that thin handwriting covers at the least.
 _LARGE = 16  # Beyond any range that is meant to be about one wide.
-_ENOUGH_ROWS, _ENOUGH_VALUES = 3, 32
+_ENOUGH_ROWS, _ENOUGH_VALUES, _IMAGE_VALUES = 3, 32, 64
 
 
 def checked_range(name: str, value: Any) -> Range:
@@ -51,10 +52,19 @@ def check_same_range(rows: Array, own: Array, what: str, mend: str) -> None:
         raise DataError(f"{what} runs {_span(rows)}, but the client's rows run {_span(own)}. {mend}")
 
 
+def refute(rows: Array, claimed: Range) -> bool:
+    """Whether the rows plainly have another range than the one that is claimed."""
+    return (
+        _spills(rows, claimed)
+        or _has_strokes_below(rows, claimed)
+        or (claimed[1] > _LARGE and _is_small(rows))
+    )
+
+
 def rescale(rows: Array, output_range: Range, data_range: Range) -> Array:
     """Map one range onto the other, end to end, clipping what overshoots."""
     low, high = sorted(output_range)
-    if _spills(rows, (low, high)) or (high > _LARGE and _is_small(rows)):
+    if refute(rows, (low, high)):
         raise DataError(
             f"The generator's output runs {_span(rows)}, but output_range says from {low:g} to {high:g}. "
             "output_range is the generator's own range; data_range is the clients'."
@@ -66,7 +76,7 @@ def rescale(rows: Array, output_range: Range, data_range: Range) -> Array:
 def warn_if_negative(rows: Array, own: Array, data_range: Range | None) -> None:
     """Warn where one side's images are mostly black, and the other's mostly white."""
     scale = data_range or usual_range(own)
-    if scale is None or own[0].size < 2 * _ENOUGH_VALUES or not _is_evidence(own):
+    if scale is None or own[0].size < _IMAGE_VALUES or not _is_evidence(own):
         return
     ours, theirs = (np.quantile(side[:8].astype(float), [0.3, 0.7]) for side in (own, rows))
     if max(ours[0] - theirs[1], theirs[0] - ours[1]) > (1 - _SLACK) * np.ptp(scale):
@@ -97,8 +107,8 @@ def _plainly_differ(rows: Array, own: Array) -> bool:
         return False
     scale, (low, high) = usual_range(own), _ends(own)
     if scale == UNIT and low <= _SLACK and high >= 0.5:
-        return _spills(rows, UNIT)
-    if scale == SIGNED and np.mean(own < -0.5) > _MANY:
+        return refute(rows, UNIT)
+    if scale == SIGNED and (np.mean(own < -0.5) > _MANY or _has_strokes_below(own, UNIT)):
         return _spills(rows, (-2, 2)) or (_is_evidence(rows) and _is_small(rows) and rows.min() >= 0)
     return False
 
@@ -106,6 +116,12 @@ def _plainly_differ(rows: Array, own: Array) -> bool:
 def _spills(rows: Array, bounds: Range) -> bool:
     margin = 2 * _SLACK * (bounds[1] - bounds[0])
     return bool(np.mean((rows < bounds[0] - margin) | (rows > bounds[1] + margin)) > _MANY)
+
+
+def _has_strokes_below(rows: Array, bounds: Range) -> bool:
+    """On a white page, 0..1 and -1..1 differ in the ink alone, which is too little to spill."""
+    far_below = bounds[0] - (bounds[1] - bounds[0]) / 2
+    return rows[0].size >= _IMAGE_VALUES and bool(np.mean(rows < far_below) > _STROKES)
 
 
 def _is_small(values: Array) -> bool:

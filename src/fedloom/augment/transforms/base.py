@@ -73,10 +73,10 @@ class PerImage(ImageStep):
 
     def run(self, rows: Examples, lengths: Lengths, context: Context, compiled: bool) -> None:
         def change(images: Array, compiled: bool) -> None:
-            chosen = self.choose(len(images), context.rng)
-            if chosen.any():
-                at = slice(None) if chosen.all() else chosen
-                images[at] = self.change(images[at], context.rng, compiled)
+            if self.p == 1:
+                images[:] = self.change(images, context.rng, compiled)
+            elif (chosen := self.choose(len(images), context.rng)).any():
+                images[chosen] = self.change(images[chosen], context.rng, compiled)
 
         self.visit(rows, context, compiled, change)
 

@@ -11,6 +11,7 @@ from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import BuiltIn, Lengths, PerImage, column_name, numeric_parts
 from fedloom.augment.transforms.compiling import run_kernel
 from fedloom.augment.transforms.kernels import brighten, contrast, rounded, saturate, turn_hue
+from fedloom.augment.transforms.layout import is_flat_image
 from fedloom.augment.transforms.values import (
     Range,
     check_factors,
@@ -122,11 +123,19 @@ class Noise(BuiltIn):
                 part[chosen] = self._noisy(part[chosen], context.rng)
 
     def _noisy(self, values: Array, rng: np.random.Generator) -> Array:
-        is_table = self.value_range is None and values.ndim <= 2 and values.dtype.kind == "f"
+        is_table = self.value_range is None and _is_table(values)
         low, high = (-math.inf, math.inf) if is_table else range_of(values, self.value_range)
         noise = rng.standard_normal(values.shape, np.float32).astype(working_type(values.dtype), copy=False)
         noise *= self.stddev * (high - low if math.isfinite(high) else 1)
         return np.asarray(rounded(np, np.clip(values + noise, low, high), values.dtype))
+
+
+def _is_table(values: Array) -> bool:
+    if values.ndim > 2 or values.dtype.kind != "f":
+        return False
+    # Embeddings often have a square length too, but they do not keep to 0..1.
+    least, most = extremes(values)
+    return not (is_flat_image(values.shape[1:]) and 0 <= least <= most <= 1)
 
 
 def _has_colour(images: Array) -> bool:

@@ -1,6 +1,7 @@
 """Runs a kernel through JAX on a few fixed batch sizes, or through NumPy where JAX will not do."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,31 +17,35 @@ _VALUES = 1 << 19
 
 
 def run_kernel(kernel: Callable[..., Any], images: Array, *settings: Array, compiled: bool) -> Array:
-    """`kernel(xp, images, *settings)`, piece by piece, as a new array."""
-    compiled = compiled and images.dtype.isnative and not is_forked()
-    sizes = [rows for rows in _ROWS if rows == 1 or rows * images[0].size <= _VALUES]
-    pieces = []
-    for start in range(0, len(images), sizes[-1]):
-        arguments = [array[start : start + sizes[-1]] for array in (images, *settings)]
-        if compiled:
-            pieces.append(
-                _start(kernel, arguments, next(rows for rows in sizes if rows >= len(arguments[0])))
-            )
-        else:
-            with np.errstate(invalid="ignore"):
-                pieces.append(kernel(np, *arguments))
+    """`kernel(xp, images, *settings)`, piece by piece, as a new array that may be read-only."""
+    run = _start if compiled and images.dtype.isnative and not is_forked() else _in_numpy
+    if len(images) == 1:
+        return np.asarray(run(kernel, (images, *settings)))
+    most = max(rows for rows in _ROWS if rows == 1 or rows * images[0].size <= _VALUES)
+    pieces = [
+        run(kernel, [array[start : start + most] for array in (images, *settings)])
+        for start in range(0, len(images), most)
+    ]
     # JAX works in the background until a piece is read. Only the last piece can have padding.
     return np.concatenate([np.asarray(piece) for piece in pieces], dtype=images.dtype)[: len(images)]
 
 
-def _start(kernel: Callable[..., Any], arguments: list[Array], rows: int) -> Any:
+def _in_numpy(kernel: Callable[..., Any], arguments: Sequence[Array]) -> Any:
+    with np.errstate(invalid="ignore"):
+        return kernel(np, *arguments)
+
+
+def _start(kernel: Callable[..., Any], arguments: Sequence[Array]) -> Any:
     import jax
 
-    missing = rows - len(arguments[0])
-    if missing:
+    count = len(arguments[0])
+    if missing := _ROWS[bisect_left(_ROWS, count)] - count:
         arguments = [np.concatenate([a, np.zeros((missing, *a.shape[1:]), a.dtype)]) for a in arguments]
     function = _compile(kernel, arguments[0].shape, arguments[0].dtype)
-    with jax.enable_x64(arguments[1].dtype == np.float64):
+    wide = arguments[1].dtype == np.float64
+    if wide == jax.enable_x64.value:
+        return function(*arguments)
+    with jax.enable_x64(wide):
         return function(*arguments)
 
 

@@ -1,5 +1,6 @@
 """Transforms that move pixels. Consecutive ones multiply their matrices, and sample the image once."""
 
+import math
 import numbers
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import ImageStep, Lengths
 from fedloom.augment.transforms.compiling import run_kernel
 from fedloom.augment.transforms.kernels import warp
+from fedloom.augment.transforms.layout import is_flat_image
 from fedloom.augment.transforms.values import Fill, check_factors, check_fill, fill_colours, working_type
 from fedloom.data.examples import Array, Examples
 from fedloom.errors import DataError, SettingError, quoted, real_number, whole_number
@@ -141,16 +143,18 @@ def move(steps: Sequence[Geometric], rows: Examples, contexts: Sequence[Context]
             _refuse_masks(rows, contexts[0].label, (height, width))
         total, moved = _IDENTITY, np.zeros(count, bool)
         for step, context in zip(steps, contexts, strict=True):
-            chosen, matrices = step.choose(count, context.rng), _IDENTITY.repeat(count, axis=0)
+            chosen = None if step.p == 1 else step.choose(count, context.rng)
+            matrices = _IDENTITY.repeat(count, axis=0)
             step.draw(matrices, height, width, context.rng)
-            if step.p < 1:
-                matrices[~chosen] = _IDENTITY
-            total, moved = total @ matrices, moved | chosen
+            if chosen is not None:
+                matrices, moved = np.where(chosen[:, None, None], matrices, _IDENTITY), moved | chosen
+            total = matrices if total is _IDENTITY else total @ matrices
         if fill is None:
             _mirror(images, total)
+        elif any(step.p == 1 for step in steps):
+            images[:] = _warp(images, total, fill, compiled)
         elif moved.any():
-            at = slice(None) if moved.all() else moved
-            images[at] = _warp(images[at], total[at], fill, compiled)
+            images[moved] = _warp(images[moved], total[moved], fill, compiled)
 
     steps[0].visit(rows, contexts[0], compiled, change)
 
@@ -173,7 +177,7 @@ def _warp(images: Array, matrices: Array, fill: Fill, compiled: bool) -> Array:
 
 def _refuse_masks(rows: Examples, label: str, size: tuple[int, int]) -> None:
     shape = rows[label].shape[1:] if label in rows else ()
-    if size in (shape[:2], shape[-2:]):
+    if size in (shape[:2], shape[-2:]) or (is_flat_image(shape) and shape[0] == math.prod(size)):
         raise DataError(
             f"the labels in {quoted(label)} are images too, and would stay behind as the inputs move. Move "
             "both with fl.augment.Albumentations(..., mask=...), or name a column= to move that alone."

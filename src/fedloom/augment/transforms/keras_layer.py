@@ -10,6 +10,7 @@ import numpy as np
 from fedloom.augment.processes import is_forked
 from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import column_name
+from fedloom.augment.transforms.layout import is_flat_image, to_channels_last
 from fedloom.data.examples import Array, Examples
 from fedloom.errors import DataError, SettingError
 
@@ -46,7 +47,9 @@ class KerasLayer:
         values = given.astype(np.float32)
         # Keras would take a batch of grey images without a channel axis for one image.
         formats = [part.data_format for part in parts if hasattr(part, "data_format")]
-        if given.ndim == 3 and formats:
+        if formats and is_flat_image(given.shape[1:]):
+            values = to_channels_last(values, "flat")[..., 0]
+        if formats and values.ndim == 3:
             values = np.expand_dims(values, 1 if formats[0] == "channels_first" else 3)
         _check_range(parts, given)
         if not self.layer.built:

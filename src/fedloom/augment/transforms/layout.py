@@ -11,8 +11,10 @@ _LAYOUTS = {"HW": "HW", "HWC": "HWC", "CHW": "CHW", "channels_last": "HWC", "cha
 _CHANNELS = (1, 3, 4)
 _FLATTENED = (
     "If these are flattened pixels, reshape them to (rows, height, width) with clients.map, and flatten them "
-    "again in the model or in fl.Model(preprocess=...)."
+    'again in the model or in fl.Model(preprocess=...). For small grey squares, layout="HW" is enough.'
 )
+_FLAT_PIXELS = 256
+"""A shorter row is more likely a table's than a square image's."""
 
 
 def check_layout(layout: object) -> str | None:
@@ -27,9 +29,18 @@ def check_layout(layout: object) -> str | None:
     return _LAYOUTS[layout]
 
 
+def is_flat_image(row: tuple[int, ...], layout: str | None = None) -> bool:
+    """Whether a row of this shape is a grey square, flattened. A square in colour never has such a length."""
+    if len(row) != 1 or layout not in (None, "HW"):
+        return False
+    return row[0] >= (1 if layout else _FLAT_PIXELS) and math.isqrt(row[0]) ** 2 == row[0]
+
+
 def layout_of_batch(shape: tuple[int, ...], layout: str | None) -> str:
-    """The layout of each image in an array whose first axis counts the images."""
+    """The layout of each image in an array whose first axis counts the images. It may also be "flat"."""
     image = shape[1:]
+    if is_flat_image(image, layout):
+        return "flat"
     if len(image) not in (2, 3) or 0 in image:
         hint = _FLATTENED if len(image) == 1 else "An image is (height, width), with or without channels."
         raise DataError(f"rows of shape {image} are not images. {hint}")
@@ -49,6 +60,8 @@ def layout_of_batch(shape: tuple[int, ...], layout: str | None) -> str:
 
 def is_one_image(shape: tuple[int, ...], layout: str | None) -> bool:
     """Whether an array is one image rather than a batch of them."""
+    if is_flat_image(shape, layout):
+        return True
     if layout is not None and len(shape) in (len(layout), len(layout) + 1):
         return len(shape) == len(layout)
     if layout is not None:
@@ -72,6 +85,9 @@ def is_one_image(shape: tuple[int, ...], layout: str | None) -> bool:
 
 def to_channels_last(images: Array, layout: str) -> Array:
     """A view of shape (rows, height, width, channels)."""
+    if layout == "flat":
+        side = math.isqrt(images.shape[1])
+        return images.reshape(len(images), side, side, 1)
     if layout == "HW":
         return images[..., None]
     return np.moveaxis(images, 1, 3) if layout == "CHW" else images
@@ -79,6 +95,8 @@ def to_channels_last(images: Array, layout: str) -> Array:
 
 def from_channels_last(images: Array, layout: str) -> Array:
     """Undoes `to_channels_last`."""
+    if layout == "flat":
+        return images.reshape(len(images), -1)
     if layout == "HW":
         return images[..., 0]
     return np.moveaxis(images, 3, 1) if layout == "CHW" else images

@@ -4,6 +4,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -68,6 +69,7 @@ def extremes(images: Array) -> Range:
     return float(np.fmin.reduce(images, axis=None)), float(np.fmax.reduce(images, axis=None))
 
 
+@cache
 def working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The smallest float, of 32 bits at least, that holds every value of `dtype`."""
     return np.result_type(dtype, np.float32)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.augment.processes import ProcessLock
+from fedloom.augment.processes import SEEDING
 from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import column_name
 from fedloom.augment.transforms.keras_layer import KerasLayer
@@ -21,9 +21,6 @@ from fedloom.augment.transforms.layout import (
 )
 from fedloom.data.examples import SYNTHETIC, Array, Examples, count_rows
 from fedloom.errors import DataError, SettingError, quoted
-
-# Seeding a library's object changes it for a moment, and two steps may wrap the same one.
-_SEEDING = ProcessLock()
 
 
 @dataclass(frozen=True)
@@ -78,7 +75,7 @@ class Albumentations:
             changed_masks.append(result.get("mask"))
             return np.atleast_3d(result["image"])
 
-        with _SEEDING:
+        with SEEDING:
             own = [(part, part.random_generator, part.py_random) for part in _nested(self.pipeline)]
             self.pipeline.set_random_state(context.rng, random.Random(context.rng.bytes(8)))
             try:
@@ -112,7 +109,7 @@ class Torchvision:
 
         name = column_name(batch, self.column, context)
         generator = torch.Generator().manual_seed(int(context.rng.integers(2**63)))
-        with _SEEDING, _python_random(context.rng), _own_generator_mode()(generator):
+        with SEEDING, _python_random(context.rng), _own_generator_mode()(generator):
             return batch | {name: _each_image(batch, name, self.layout, change)}
 
 
