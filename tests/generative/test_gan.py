@@ -51,7 +51,7 @@ def test_a_table_keeps_its_scales_its_correlation_and_its_rare_class(table_gan):
 
 def test_table_scaling_is_about_normal_and_can_be_undone():
     x = mixed_table()["x"]
-    scaling = TableScaling.fit(x, np.zeros(1000, int))
+    scaling = TableScaling.fit([(x, np.zeros(1000, int))])
     scaled = scaling.encode(x, np.random.default_rng(0))
     np.testing.assert_allclose(scaled.mean(axis=0), 0, atol=0.1)
     np.testing.assert_allclose(scaled.std(axis=0), 1, atol=0.1)

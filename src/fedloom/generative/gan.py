@@ -2,48 +2,50 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from fedloom import seeds
-from fedloom.augment.adders.columns import features_of, row_classes
+from fedloom.algorithms.averaging import AnyAggregator
 from fedloom.augment.adders.inference import Network
-from fedloom.augment.adders.ranges import cast, usual_range
-from fedloom.data.examples import Array, Examples, as_examples, count_rows
+from fedloom.augment.adders.ranges import Range, cast
+from fedloom.data.examples import Array, Examples
 from fedloom.data.federation import Federation
-from fedloom.errors import DataError, ModelError, SettingError, quoted, whole_number
-from fedloom.generative import storage
+from fedloom.errors import ModelError, SettingError, quoted, whole_number
+from fedloom.generative import federated, storage
+from fedloom.generative.holdings import Holdings
 from fedloom.generative.networks import generate, keras_image_generator
+from fedloom.generative.rows import Form, Kind, flat, read_pool, scaling_for
 from fedloom.generative.scaling import SCALINGS, ImageScaling, Scaling
 from fedloom.generative.training import train_on_pool
 from fedloom.progress import progress as progress_bar
-from fedloom.trees import Tree
-
-_FLAT_IMAGE_PIXELS = 256
-_generate = jax.jit(generate, static_argnums=3)
+from fedloom.trees import Tree, is_finite
 
 
 @dataclass(frozen=True, eq=False)
 class ConditionalGAN:
-    """Makes rows of a chosen class, in the shape, type and range of the pool that it was trained on.
+    """Makes rows of a chosen class, in the shape, type and range of those that it was trained on.
 
-    Get one from `train` or `load`, and give it to `augment.Generate`. The design is Mirza and Osindero's
-    (2014), with dense layers, so it suits tables and small images.
+    Get one from `train`, `train_federated` or `load`, and give it to `augment.Generate`. The design is Mirza
+    and Osindero's (2014), with dense layers, so it suits tables and small images.
     """
 
     labels: tuple[int, ...]
-    """The classes that it can make: those that the pool had."""
+    """The classes that it can make."""
     row_shape: tuple[int, ...]
     dtype: np.dtype[Any]
     scaling: Scaling = field(repr=False)
     weights: Tree = field(repr=False)
     """The generator's weights. The discriminator is not kept."""
+    epsilon: float = math.inf
+    """With `delta`, the privacy guarantee for each client, however many rows are made. Infinite if it has none."""
+    delta: float = 0.0
 
     @classmethod
     def train(
@@ -54,7 +56,7 @@ class ConditionalGAN:
         seed: int = 0,
         column: str = "x",
         label: str = "y",
-        kind: Literal["image", "table"] | None = None,
+        kind: Kind | None = None,
         progress: bool | None = None,
     ) -> Self:
         """Train on a pool of labelled rows. Every class gets equal attention, however rare.
@@ -69,17 +71,57 @@ class ConditionalGAN:
             progress: Whether to show a bar. By default, on a terminal and in a notebook.
         """
         steps, rng = whole_number("steps", steps), seeds.rng(seed, "gan/train")
-        if kind not in (None, *SCALINGS):
-            raise SettingError(f'kind must be "image" or "table", not {kind!r}.')
-        rows, row_labels = _read_pool(pool, column, label)
+        rows, row_labels = read_pool(pool, column, label, "The GAN's pool")
         labels, classes = np.unique(row_labels, return_inverse=True)
-        flat = rows.reshape(len(rows), -1)
-        scaling = SCALINGS[kind or _kind_of(rows)].fit(flat, classes)
+        scaling = scaling_for(rows, kind).fit([(flat(rows), classes)])
+        form = Form(tuple(labels.tolist()), rows.shape[1:], rows.dtype, scaling)
         with progress_bar("Training the GAN", steps, show=progress) as advance:
-            weights = train_on_pool(scaling.encode(flat, rng), classes, scaling.bounded, steps, rng, advance)
-        if not all(np.isfinite(weight).all() for weight in weights.values()):
-            raise ModelError(f"The GAN's weights are not finite. Look for huge values in {quoted(column)}.")
-        return cls(tuple(labels.tolist()), rows.shape[1:], rows.dtype, scaling, weights)
+            weights = train_on_pool(scaling.encode(flat(rows), rng), classes, form.game, steps, rng, advance)
+        return cls(*form, _finite(weights, column))
+
+    @classmethod
+    def train_federated(
+        cls,
+        clients: Federation,
+        *,
+        rounds: int = 500,
+        clients_per_round: int | None = None,
+        aggregator: AnyAggregator = None,
+        labels: Iterable[int] | None = None,
+        data_range: Range | None = None,
+        like: Examples | None = None,
+        seed: int = 0,
+        column: str = "x",
+        label: str = "y",
+        kind: Kind | None = None,
+        workers: int | None = None,
+        progress: bool | None = None,
+    ) -> Self:
+        """Train on the clients' own rows, without pooling them (Augenstein et al., 2020).
+
+        In each round of a `Simulation`, clients train the discriminator on their rows against generated ones
+        of the same classes. The server then trains the generator against the aggregate. Each client has one vote.
+
+        Args:
+            aggregator: Any from `fl.aggregate`. With `DifferentialPrivacy`, the GAN has an `epsilon`, and
+                `labels` and one of `data_range` and `like` must be given, so that they are not read from clients.
+            labels: The class ids to learn; rows of other classes are left out. By default, all that clients hold.
+            data_range: The range of an image's values, such as (0, 255). By default, the clients' extremes.
+            like: Public examples to take the scaling from, for a table. By default, the clients' quantiles.
+
+        The other arguments are those of `train` and `Simulation`.
+        """
+        rounds = whole_number("rounds", rounds)
+        algorithm = federated.algorithm(aggregator)
+        holdings = Holdings(clients, column, label)
+        form = holdings.form(labels, data_range, like, kind, private=algorithm.aggregator.is_private)
+        with progress_bar("Training the GAN", rounds, show=progress) as advance:
+            weights, metrics = federated.train_on_clients(
+                holdings, form, algorithm, rounds, clients_per_round, seed, workers, advance
+            )
+        return cls(
+            *form, _finite(weights, column), metrics.get("epsilon", math.inf), metrics.get("delta", 0.0)
+        )
 
     def sample(self, labels: Sequence[int] | Array, seed: int = 0) -> Array:
         """One new row for each label."""
@@ -105,7 +147,7 @@ class ConditionalGAN:
     @cached_property
     def _network(self) -> Network:
         weights, bounded = jax.device_put(self.weights), self.scaling.bounded
-        return Network(lambda noise, one_hot: _generate(weights, noise, one_hot, bounded), "GAN")
+        return Network(lambda noise, one_hot: generate(weights, noise, one_hot, bounded), "GAN")
 
     def to_keras(self) -> Any:
         """An image generator as a Keras model: `[normal noise, one-hot labels]` to floats in the pool's range."""
@@ -126,6 +168,8 @@ class ConditionalGAN:
             "dtype": self.dtype.name,
             "kind": self.scaling.kind,
         }
+        if math.isfinite(self.epsilon):
+            settings |= {"epsilon": self.epsilon, "delta": self.delta}
         scaling = {part.name: getattr(self.scaling, part.name) for part in fields(self.scaling)}
         storage.write(Path(path), settings, {"generator": self.weights, "scaling": scaling})
 
@@ -135,34 +179,11 @@ class ConditionalGAN:
         settings, arrays = storage.read(Path(path))
         scaling = SCALINGS[settings["kind"]](**arrays["scaling"])
         labels, row_shape = tuple(settings["labels"]), tuple(settings["row_shape"])
-        return cls(labels, row_shape, np.dtype(settings["dtype"]), scaling, arrays["generator"])
+        privacy = settings.get("epsilon", math.inf), settings.get("delta", 0.0)
+        return cls(labels, row_shape, np.dtype(settings["dtype"]), scaling, arrays["generator"], *privacy)
 
 
-def _read_pool(pool: object, column: str, label: str) -> tuple[Array, Array]:
-    where = "The GAN's pool"
-    if isinstance(pool, Federation):
-        raise DataError(
-            f"{where} must be examples, not a federation. If its rows are public, pass .pooled()."
-        )
-    examples = as_examples(pool, where)
-    rows = features_of(examples, column, where)
-    if count_rows(examples) < 2 or not rows.size:
-        raise DataError(f"{where}: {quoted(column)} has shape {rows.shape}, too little to learn from.")
-    if not (finite := np.isfinite(rows)).all():
-        row, feature = divmod(int(finite.argmin()), math.prod(rows.shape[1:]))
-        raise DataError(
-            f"{where}: {quoted(column)} is missing or infinite in row {row}, feature {feature}. "
-            "Fill them in, or drop those rows."
-        )
-    labels = row_classes(examples, label, where)
-    if labels.dtype.kind != "i":
-        raise DataError(f"{where}: {quoted(label)} holds text. Give it the class ids that the clients use.")
-    return rows, labels
-
-
-def _kind_of(rows: Array) -> str:
-    if rows.ndim > 2:
-        return "image"
-    # A wide table of flags is in 0..1 too, but an image has shades.
-    is_image = rows[0].size >= _FLAT_IMAGE_PIXELS and usual_range(rows) and len(np.unique(rows[:64])) > 2
-    return "image" if is_image else "table"
+def _finite(weights: Tree, column: str) -> Tree:
+    if not is_finite(weights):
+        raise ModelError(f"The GAN's weights are not finite. Look for huge values in {quoted(column)}.")
+    return weights

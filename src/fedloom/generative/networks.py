@@ -7,6 +7,7 @@ version of the file format.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -19,10 +20,6 @@ from fedloom.trees import Tree
 LEAK = 0.2
 
 
-def noise_size(width: int, bounded: bool) -> int:
-    return 32 if bounded else max(32, width)
-
-
 def initial_weights(widths: Sequence[int], rng: np.random.Generator) -> Tree:
     weights: Tree = {}
     for layer, (inputs, outputs) in enumerate(pairwise(widths)):
@@ -32,6 +29,7 @@ def initial_weights(widths: Sequence[int], rng: np.random.Generator) -> Tree:
     return weights
 
 
+@partial(jax.jit, static_argnames="bounded")
 def generate(weights: Tree, noise: jax.Array, one_hot: jax.Array, bounded: bool) -> jax.Array:
     """Flat, scaled rows: in -1..1 if `bounded`, as images are, and otherwise about normal, as tables are."""
     label = one_hot * _label_gain(noise.shape[1])
@@ -53,17 +51,31 @@ def keras_image_generator(
 
     size, (low, high) = len(weights["0/kernel"]) - num_classes, ends
     noise, one_hot = keras.Input((size,), name="noise"), keras.Input((num_classes,), name="label")
-    values = keras.layers.Concatenate()([noise, keras.layers.Rescaling(_label_gain(size))(one_hot)])
+    joined = keras.layers.Concatenate()([noise, keras.layers.Rescaling(_label_gain(size))(one_hot)])
+    values = keras.layers.Activation("tanh")(_keras_dense_stack(weights, joined))
+    values = keras.layers.Rescaling((high - low) / 2, (high + low) / 2)(values)
+    return keras.Model([noise, one_hot], keras.layers.Reshape(shape)(values))
+
+
+def keras_discriminator(weights: Tree, width: int, num_classes: int) -> Any:
+    """`discriminate` as a Keras model with the same names for its weights, for two rows of a class at once."""
+    import keras
+
+    pair, one_hot = keras.Input((2, width)), keras.Input((num_classes,))
+    logits = keras.layers.Dot((2, 1), dtype="float32")([_keras_dense_stack(weights, pair), one_hot])
+    return keras.Model([pair, one_hot], logits)
+
+
+def _keras_dense_stack(weights: Tree, values: Any) -> Any:
+    import keras
+
     for layer in range(len(weights) // 2):
         kernel, bias = weights[f"{layer}/kernel"], weights[f"{layer}/bias"]
         # A random initializer would draw from Python's global generator.
-        dense = keras.layers.Dense(len(bias), kernel_initializer="zeros")
-        values = dense(keras.layers.LeakyReLU(LEAK)(values) if layer else values)
+        dense = keras.layers.Dense(len(bias), kernel_initializer="zeros", name=str(layer), dtype="float32")
+        values = dense(keras.layers.LeakyReLU(LEAK, dtype="float32")(values) if layer else values)
         dense.set_weights([kernel, bias])
-    values = keras.layers.Rescaling((high - low) / 2, (high + low) / 2)(
-        keras.layers.Activation("tanh")(values)
-    )
-    return keras.Model([noise, one_hot], keras.layers.Reshape(shape)(values))
+    return values
 
 
 def _label_gain(noise_size: int) -> float:

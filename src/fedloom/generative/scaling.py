@@ -1,5 +1,6 @@
 """Between the user's rows and the flat, well-scaled ones that the networks work on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import ClassVar, Self, TypeAlias
@@ -10,6 +11,12 @@ from fedloom.data.examples import Array
 
 _SCORES = np.linspace(-3, 3, 193)
 _LEVELS = np.array([0, *map(NormalDist().cdf, _SCORES[1:-1]), 1])
+_SHARES = np.diff([0, *(_LEVELS[1:] + _LEVELS[:-1]) / 2, 1])
+"""The share of the rows that each quantile stands for."""
+_MOST_SKETCHES = 128
+
+Part: TypeAlias = tuple[Array, Array]
+"""Flat rows and their classes: a whole pool, or one client's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +29,9 @@ class ImageScaling:
     ends: Array
 
     @classmethod
-    def fit(cls, rows: Array, classes: Array) -> Self:
-        return cls(np.array([rows.min(), rows.max()], np.float64))
+    def fit(cls, parts: Iterable[Part]) -> Self:
+        ends = np.array([(rows.min(), rows.max()) for rows, _ in parts], np.float64)
+        return cls(np.array([ends.min(), ends.max()]))
 
     def encode(self, rows: Array, rng: np.random.Generator) -> Array:
         low, high = self.ends.tolist()
@@ -52,14 +60,23 @@ class TableScaling:
     """The start and stop of each group."""
 
     @classmethod
-    def fit(cls, rows: Array, classes: Array) -> Self:
-        rows = rows.astype(np.float64)
-        # Classes weigh alike, as they do in training; otherwise a rare one is squeezed into the tails.
-        weights = 1 / np.bincount(classes)[classes]
-        quantiles = np.quantile(rows, _LEVELS, axis=0, method="inverted_cdf", weights=weights).T
-        whole = (rows == np.rint(rows)).all(axis=0)
-        two_valued = ((rows == rows.min(axis=0)) | (rows == rows.max(axis=0))).all(axis=0)
-        return cls(quantiles, whole | two_valued, _one_hot_groups(rows))
+    def fit(cls, parts: Iterable[Part]) -> Self:
+        """Only each part's quantiles and counts are kept. Parts weigh alike, as clients do in training."""
+        sketches: list[tuple[Array, int]] = []
+        discrete, flags, together, count = np.array(True), np.array(True), np.array(0.0), 0
+        for given, classes in parts:
+            rows = given.astype(np.float64)
+            if len(sketches) == _MOST_SKETCHES:
+                sketches = [_mixture(sketches)]
+            # Classes weigh alike, as they do in training; otherwise a rare one is squeezed into the tails.
+            _, places, sizes = np.unique(classes, return_inverse=True, return_counts=True)
+            sketches.append((_quantiles(rows, 1 / sizes[places]), 1))
+            two_valued = ((rows == rows.min(axis=0)) | (rows == rows.max(axis=0))).all(axis=0)
+            discrete = discrete & (two_valued | (rows == np.rint(rows)).all(axis=0))
+            flags = flags & ((rows == 0) | (rows == 1)).all(axis=0)
+            ones = (rows == 1).astype(np.float64)
+            together, count = together + ones.T @ ones, count + len(rows)
+        return cls(_mixture(sketches)[0].T, discrete, _one_hot_groups(flags, together, count))
 
     def encode(self, rows: Array, rng: np.random.Generator) -> Array:
         scaled = np.empty(rows.shape, np.float32)
@@ -96,15 +113,27 @@ def _normal_between(first: Array, last: Array, rng: np.random.Generator) -> Arra
     return np.asarray(np.interp(low + rng.random(len(first)) * (high - low), _LEVELS, _SCORES))
 
 
-def _one_hot_groups(rows: Array) -> Array:
-    """The runs of neighbouring 0/1 features of which every row has exactly one."""
-    flags = np.append(((rows == 0) | (rows == 1)).all(axis=0), False)
+def _quantiles(rows: Array, weights: Array) -> Array:
+    return np.asarray(np.quantile(rows, _LEVELS, axis=0, method="inverted_cdf", weights=weights))
+
+
+def _mixture(sketches: list[tuple[Array, int]]) -> tuple[Array, int]:
+    """The quantiles of several parts together, from each one's quantiles and how many parts it stands for."""
+    knots, parts = zip(*sketches, strict=True)
+    return _quantiles(np.concatenate(knots), np.outer(parts, _SHARES).ravel()), sum(parts)
+
+
+def _one_hot_groups(flags: Array, together: Array, count: int) -> Array:
+    """The runs of neighbouring 0/1 features of which every row has exactly one.
+
+    `together[i, j]` is how many of the `count` rows have a 1 in both features.
+    """
     groups, start = [], 0
-    while start < rows.shape[1]:
-        total, stop = np.zeros(len(rows)), start
-        while flags[stop] and total.min() == 0 and total.max() <= 1:
-            total, stop = total + rows[:, stop], stop + 1
-        if (total == 1).all():
+    while start < len(flags):
+        covered, stop = 0, start
+        while covered < count and stop < len(flags) and flags[stop] and not together[stop, start:stop].any():
+            covered, stop = covered + together[stop, stop], stop + 1
+        if covered == count:
             groups.append((start, stop))
             start = stop
         else:

@@ -1,0 +1,145 @@
+import math
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fedloom as fl
+from fedloom.aggregate import DifferentialPrivacy, Median
+from fedloom.generative import ConditionalGAN
+from fedloom.generative.scaling import TableScaling
+
+train = ConditionalGAN.train_federated
+CENTRES = {2: (-40.0, 5.0), 5: (0.0, -5.0), 7: (40.0, 0.0)}
+PRIVACY = DifferentialPrivacy(0.01, 1.5, delta=1e-4)
+
+
+def blobs(label, count, seed):
+    x = np.random.default_rng(seed).normal(CENTRES[label], (4, 1), (count, 2))
+    return {"x": x, "y": np.full(count, label)}
+
+
+def one_class_each(count=6):
+    return fl.from_clients({f"c{i}": blobs([2, 5, 7][i % 3], 20 + 30 * i, i) for i in range(count)})
+
+
+def images(high=1.0, count=4):
+    rng = np.random.default_rng(0)
+    return {
+        str(i): {"x": high * rng.random((5, 4, 4), np.float32), "y": np.full(5, i % 2)} for i in range(count)
+    }
+
+
+def same(first, second):
+    return all(np.array_equal(first.weights[name], second.weights[name]) for name in first.weights)
+
+
+@pytest.mark.slow
+def test_clients_of_one_class_each_teach_it_every_class_and_it_serves_generate():
+    clients = one_class_each()
+    gan = train(clients, rounds=150, clients_per_round=3, workers=1)
+    assert (gan.labels, gan.epsilon) == ((2, 5, 7), math.inf)
+    rows = fl.augment.apply(clients, [fl.augment.Generate(gan, labels="missing", count=400)])["c0"]
+    for label in (5, 7):
+        made = rows["x"][rows["y"] == label]
+        assert len(made) == 200
+        assert (np.abs(made.mean(axis=0) - CENTRES[label]) < (8, 2)).all()
+
+
+@pytest.mark.slow
+def test_epsilon_is_the_accountants_and_is_saved(tmp_path):
+    dp = pytest.importorskip("dp_accounting")
+    clients = fl.from_clients(images(count=20))
+    gan = train(clients, rounds=12, clients_per_round=1, aggregator=PRIVACY, labels=[0, 1], data_range=(0, 1))
+    event = dp.PoissonSampledDpEvent(1 / 20, dp.GaussianDpEvent(1.5))
+    assert gan.epsilon == pytest.approx(dp.rdp.RdpAccountant().compose(event, 12).get_epsilon(1e-4))
+    gan.save(tmp_path / "gan")
+    loaded = ConditionalGAN.load(tmp_path / "gan")
+    assert (loaded.epsilon, loaded.delta) == (gan.epsilon, 1e-4)
+
+
+@pytest.mark.slow
+def test_clients_reach_the_generator_only_through_the_aggregator():
+    settings = {"rounds": 2, "labels": [2, 5, 7], "like": one_class_each(3).pooled(), "workers": 1}
+
+    class Deaf(fl.aggregate.Mean):
+        def encode(self, reply, memory, client_id, turn):
+            update = {name: np.ones_like(array) for name, array in reply["update"].value.items()}
+            return reply | {"update": fl.aggregate.Channel(update, 1.0)}, memory
+
+    state = random.getstate()
+    few, others = one_class_each(2), one_class_each(6).select(["c4", "c5"])
+    assert same(train(few, aggregator=Deaf(), **settings), train(others, aggregator=Deaf(), **settings))
+    assert not same(*(train(each, aggregator=Median(), **settings) for each in (few, others)))
+    assert random.getstate() == state
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_other_back_ends_train_to_the_same_samples(backend, tmp_path):
+    pytest.importorskip(backend)
+    fl.from_clients(images()).save(tmp_path / "clients")
+    program = (
+        "import fedloom as fl, keras, sys\n"
+        f"assert keras.backend.backend() == {backend!r}\n"
+        "fl.generative.ConditionalGAN.train_federated(fl.load(sys.argv[1]), rounds=3).save(sys.argv[2])"
+    )
+    command = [sys.executable, "-c", program, tmp_path / "clients", tmp_path / "gan"]
+    subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)
+    expected = train(fl.from_clients(images()), rounds=3).sample([0, 1])
+    np.testing.assert_allclose(ConditionalGAN.load(tmp_path / "gan").sample([0, 1]), expected, atol=2e-3)
+
+
+def test_a_tables_scaling_from_many_clients_is_that_of_their_pooled_rows():
+    rng = np.random.default_rng(0)
+    parts = []
+    for client in range(300):
+        # No client has more than one category, so none alone shows where the one-hot group ends.
+        category = np.tile(np.eye(3)[client % 3], (20, 1))
+        rows = np.c_[rng.normal(client % 7, 1, 20), category, rng.integers(5, size=20)]
+        parts.append((rows, np.zeros(20, int)))
+    scaling, pooled = TableScaling.fit(parts), np.concatenate([rows for rows, _ in parts])
+    assert scaling.one_hot.tolist() == [[1, 4]]
+    assert scaling.discrete.tolist() == [False, True, True, True, True]
+    at_scores = scaling.decode(np.repeat([[-9.0], [-1], [0], [1], [9]], 5, axis=1))[:, 0]
+    np.testing.assert_allclose(at_scores, np.quantile(pooled[:, 0], [0, 0.1587, 0.5, 0.8413, 1]), atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"aggregator": PRIVACY, "data_range": (0, 1)}, r"classes cannot be read .* labels=range\(10\)"),
+        ({"aggregator": PRIVACY, "labels": [0, 1]}, "scaling cannot be read .* data_range=.* like="),
+        ({"labels": [0, 3]}, r"asks for \[3\], but the clients have only \[0, 1\]"),
+        ({"labels": 10}, "must list class ids"),
+        ({"data_range": (0, 1), "kind": "table"}, "leave out like= and kind="),
+        ({"data_range": (0, 255)}, 'client "0": "x" runs from .* 0 to 255'),
+        ({"like": {"x": np.zeros((3, 9)), "y": [0, 1, 1]}}, r"like: \"x\" has rows of shape \(9,\)"),
+        ({"column": "pixels"}, "pixels"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(fl.FedloomError, match=message):
+        train(fl.from_clients(images()), rounds=1, **settings)
+
+
+def test_a_bad_client_is_named():
+    clients = images()
+    clients["2"]["x"][1, 0, 3] = np.nan
+    with pytest.raises(fl.FedloomError, match='client "2": "x" is missing or infinite in row 1, feature 3'):
+        train(fl.from_clients(clients))
+
+
+@pytest.mark.slow
+def test_empty_clients_synthetic_rows_and_unlisted_classes_are_left_out():
+    real = {name: rows | {"synthetic": np.zeros(5, bool)} for name, rows in images().items()}
+    extra = {"x": np.ones((2, 4, 4), np.float32), "y": np.array([0, 9]), "synthetic": np.array([True, False])}
+    cluttered = {
+        name: {k: np.concatenate([v, extra[k]]) for k, v in rows.items()} for name, rows in real.items()
+    }
+    cluttered = {"empty": {name: column[:0] for name, column in extra.items()}} | cluttered
+    settings = {"rounds": 2, "labels": [0, 1], "data_range": (0, 1)}
+    assert same(*(train(fl.from_clients(each), **settings) for each in (real, cluttered)))
