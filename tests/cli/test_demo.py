@@ -12,10 +12,8 @@ from fedloom.experiments import read_study
 
 
 @pytest.mark.slow
-def test_plain_fedavg_comes_first_and_reaches_75_percent_on_skewed_clients(monkeypatch, tmp_path):
-    monkeypatch.setattr(demo_study, "GAN_STEPS", -1)  # Refused, if the first result waits for the GAN.
-    name, outcome = next(demo_study.outcomes(tmp_path))
-    assert name == "No augmentation"
+def test_plain_fedavg_reaches_75_percent_on_skewed_clients(tmp_path):
+    outcome = demo_study.experiment().run(tmp_path)
     assert outcome.test["accuracy"] >= 0.75
 
     assert [outcome.data[key] for key in ("clients", "rows", "pool_rows", "test_rows")] == [
@@ -43,6 +41,7 @@ def test_the_command_reports_four_paired_arms_and_can_be_run_again(monkeypatch, 
     line = re.compile(r"([\d.]+%) held-out accuracy after (\d+) steps")
     accuracies, steps = zip(*line.findall(first.output), strict=True)
     assert (len(set(accuracies)), len(set(steps))) == (4, 1)
+    assert f"Plain FedAvg reaches {accuracies[0]}" in first.output
     assert "one seed" in first.output
     assert (again.exit_code, line.findall(again.output)) == (0, line.findall(first.output))
     assert [gain.differs for gain in read_study(out / "study").gains] == [()] * 4

@@ -29,15 +29,18 @@ def demo(
         f"The public pool is {study.POOL_ROWS:,} images that no client holds.\n"
     )
     if (runs := out / "study").exists():
-        typer.echo(f"Going on from the runs in {quoted(runs)}. Delete that folder to train afresh.\n")
-    baseline = None
-    for name, outcome in study.outcomes(runs):
+        typer.echo(f"Going on from the runs in {quoted(runs)}. Delete that folder to train afresh.")
+    outcomes = study.run(
+        runs, lambda first: typer.echo(f"Plain FedAvg reaches {first:.2%} held-out accuracy.")
+    )
+    baseline = outcomes[study.BASELINE]
+    typer.echo()
+    for name, outcome in outcomes.items():
         accuracy, steps = outcome.test["accuracy"], outcome.costs["steps"]
-        gap = "" if baseline is None else f"  ({100 * (accuracy - baseline):+.2f} points)"
+        gap = "" if outcome is baseline else f"  ({100 * (accuracy - baseline.test['accuracy']):+.2f} points)"
         typer.echo(f"{name:<24}{accuracy:.2%} held-out accuracy after {steps:,} steps{gap}")
-        baseline = accuracy if baseline is None else baseline
     typer.echo(
-        f"\nThese are the last round's figures for one seed, on {outcome.data['test_rows']:,} test images, "
+        f"\nThese are the last round's figures for one seed, on {baseline.data['test_rows']:,} test images, "
         "so a gap of a few points may be chance."
     )
 

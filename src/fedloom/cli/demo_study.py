@@ -1,6 +1,6 @@
 """The demo's four arms, which differ in their augmentation and in nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -28,30 +28,34 @@ CLASSES = (
     "Ankle boot",
 )
 
+BASELINE = "No augmentation"
 # The last two add as many rows as a client has, spread over all the labels.
 ARMS: dict[str, Any] = {
-    "No augmentation": [],
+    BASELINE: [],
     "Flip, rotate and shift": [Flip(), Rotate(10), Shift(0.05)],
     "Rows from the pool": lambda pool: [Share(pool.examples, labels="all", count=1.0)],
     "Rows from a GAN": lambda pool: [Generate(pool.gan(steps=GAN_STEPS), labels="all", count=1.0)],
 }
 
 
-def outcomes(folder: Path) -> Iterator[tuple[str, Outcome]]:
-    """Run the study in `folder`, and give each arm's outcome, the baseline's first."""
-    base, names = _experiment(), list(ARMS)
-    # A study sets up all its arms before it runs one. In two goes, the first results do not wait for the GAN.
-    for done, end in (0, 2), (2, len(names)):
-        with ExitStack() as bars:
-            arms = {name: {"augment": ARMS[name], "callbacks": [_Bar(name, bars)]} for name in names[:end]}
-            result = Study.vary(base, arms, seeds=[SEED]).run(folder, progress=False)
-        if result.failed:
-            raise FedloomError(f"{result.failed[0].arm}: {result.failed[0].error}")
-        for name in names[done:end]:
-            yield name, result.outcomes[result.conditions[0], name][SEED]
+def run(folder: Path, on_baseline: Callable[[float], None]) -> dict[str, Outcome]:
+    """Each arm's outcome, the baseline's first. `on_baseline` gets its accuracy as soon as it is trained."""
+
+    def announce(state: "fl.State", metrics: dict[str, Any]) -> None:
+        if state.round == ROUNDS:
+            on_baseline(metrics["test_accuracy"])
+
+    with ExitStack() as bars:
+        callbacks: dict[str, list[Any]] = {name: [_Bar(name, bars)] for name in ARMS}
+        callbacks[BASELINE].append(announce)
+        arms = {name: {"augment": steps, "callbacks": callbacks[name]} for name, steps in ARMS.items()}
+        result = Study.vary(experiment(), arms, seeds=[SEED]).run(folder, progress=False)
+    if result.failed:
+        raise FedloomError(f"{result.failed[0].arm}: {result.failed[0].error}")
+    return {arm: by_seed[SEED] for (_, arm), by_seed in result.outcomes.items()}
 
 
-def _experiment() -> Experiment:
+def experiment() -> Experiment:
     train, test = fl.datasets.fashion_mnist_sample()
     return Experiment(
         fl.from_clients({"all": train}, classes=CLASSES),

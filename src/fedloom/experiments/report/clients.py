@@ -1,6 +1,7 @@
 """What each client holds, and how the model does for each."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.ticker import PercentFormatter
@@ -59,7 +60,9 @@ def spread(subject: Subject) -> Section | None:
     order = "worst to best" if words.direction(metric) else "lowest to highest"
     for name, cells in subject.conditions.items():
         for cell in cells:
-            if values := [value for outcome in cell.outcomes for value in _results(outcome, metric).values()]:
+            if values := [
+                value for outcome in cell.outcomes for value in _results(outcome.clients(), metric).values()
+            ]:
                 # Every point is some client's result, with none made up between two.
                 ranked = sign * np.quantile(sign * np.array(values), _PLACES, method="inverted_cdf")
                 lines_of.setdefault(name, []).append((cell, ranked))
@@ -112,13 +115,13 @@ def _description(outcome: Outcome) -> Description:
     return Description(sizes, 0, {}, tuple(range(len(names))), names, held)
 
 
-def _results(outcome: Outcome, metric: str) -> dict[str, float]:
-    results = outcome.clients()["results"]
-    return {client: row[metric] for client, row in results.items() if row.get(metric) is not None}
+def _results(clients: dict[str, Any], metric: str) -> dict[str, float]:
+    return {who: row[metric] for who, row in clients["results"].items() if row.get(metric) is not None}
 
 
 def _worst(outcome: Outcome, metric: str, sign: int, word: str) -> Table:
-    clients, values = outcome.clients(), _results(outcome, metric)
+    clients = outcome.clients()
+    values = _results(clients, metric)
     sizes = dict(zip(clients["ids"], clients["sizes"], strict=True))
     rows = [
         [
