@@ -80,7 +80,7 @@ def _with_label_repeated(result: object, label: str) -> object:
     """One label stands for every row, as it does in a client's file."""
     if not (isinstance(result, Mapping) and np.isscalar(result.get(label))):
         return result
-    count = next((len(column) for name, column in result.items() if name != label and np.iterable(column)), 0)
+    count = next((len(column) for column in result.values() if isinstance(column, np.ndarray | list)), 0)
     return {**result, label: [result[label]] * count}
 
 
