@@ -63,7 +63,7 @@ class Pairs(Source):
         return {
             "pair": pair,
             "one_hot": draw.one_hot,
-            "is_real": np.tile(np.float32([1, 0]), (len(batch), 1)),
+            "is_real": np.tile(np.array([1, 0], np.float32), (len(batch), 1)),
         }
 
 

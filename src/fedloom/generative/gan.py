@@ -162,7 +162,7 @@ class ConditionalGAN:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An earlier file is replaced only once the new one is whole."""
-        settings = {
+        settings: dict[str, Any] = {
             "labels": self.labels,
             "row_shape": self.row_shape,
             "dtype": self.dtype.name,
