@@ -113,7 +113,8 @@ def _step(
 ) -> tuple[Player, Tree, Player]:
     made = generate(generator.weights, draw.noise, draw.one_hot, bounded)
     discriminator = discriminator_step(discriminator, real, made, draw)
-    return *generator_step(generator, average, discriminator.weights, draw, bounded), discriminator
+    generator, average = generator_step(generator, average, discriminator.weights, draw, bounded)
+    return generator, average, discriminator
 
 
 def train_on_pool(
