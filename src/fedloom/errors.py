@@ -1,7 +1,9 @@
 """The errors and warnings that a user can act on."""
 
+import inspect
 import json
 import numbers
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -36,6 +38,14 @@ class UserCodeError(FedloomError):
 
 class FedloomWarning(UserWarning):
     """The run goes on, but perhaps not as the user meant."""
+
+
+def warn(message: str) -> None:
+    """A `FedloomWarning` that points at the user's own line, however deep in fedloom it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "fedloom":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FedloomWarning, stacklevel=level)
 
 
 def quoted(text: object) -> str:

@@ -1,7 +1,6 @@
 """Differential privacy for whole clients."""
 
 import math
-import warnings
 from collections import Counter
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from fedloom.aggregate.aggregator import (
 )
 from fedloom.aggregate.clipping import Adaptive, checked_bound, clipped, current, first_estimate
 from fedloom.aggregate.mean import MEAN
-from fedloom.errors import FedloomWarning, SettingError, name_of, real_number, whole_number
+from fedloom.errors import SettingError, name_of, real_number, warn, whole_number
 from fedloom.trees import Nest
 
 
@@ -152,5 +151,5 @@ class DifferentialPrivacy(Aggregator):
                 f"The privacy budget is spent: the noise was set for epsilon {self.epsilon:g} over {self.rounds} "
                 "rounds. The metric epsilon has the true value."
             )
-            warnings.warn(message, FedloomWarning, stacklevel=2)
+            warn(message)
         return {"epsilon": spent, "delta": self.delta}

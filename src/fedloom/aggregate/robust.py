@@ -1,6 +1,5 @@
 """Aggregators that a minority of bad clients cannot drag away. Each client has one vote, whatever its weight."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from fedloom.aggregate.aggregator import Aggregate, Cohort, Reply, Turn, arrays_of
 from fedloom.aggregate.stack import Replies, Stack, blocks
-from fedloom.errors import FedloomWarning, SettingError, real_number, whole_number
+from fedloom.errors import SettingError, real_number, warn, whole_number
 from fedloom.trees import Tree, each
 
 
@@ -60,7 +59,7 @@ class Krum(Stack):
     def finish(self, total: Replies, turn: Turn) -> Aggregate | None:
         if len(total) < self._fewest:
             message = f"Round {turn.round} left the model as it was. {self._too_few(len(total))}"
-            warnings.warn(message, FedloomWarning, stacklevel=2)
+            warn(message)
             return None
         # The first of each sorted row is the client itself.
         nearest = np.sort(_squared_distances(list(total.values())))[:, 1 : len(total) - self.attackers - 1]

@@ -1,6 +1,5 @@
 """What a step returns is checked before anything trains on it."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from fedloom.augment.steps import Context
 from fedloom.data.examples import SYNTHETIC, Array, Examples, as_examples, count_rows, take
-from fedloom.errors import DataError, FedloomError, FedloomWarning, UserCodeError, quoted, user_code
+from fedloom.errors import DataError, FedloomError, UserCodeError, quoted, user_code, warn
 
 _PREPROCESS = (
     "If it resizes, casts or normalises, move that to fl.Model(preprocess=...), "
@@ -68,11 +67,9 @@ def warn_if_normalised(before: Examples, after: Examples, context: Context, wher
         gain = new.std() / old.std()
         centred = gain > 1.9 and new.min() < 0 <= old.min()
         if (centred or not 1 / 20 < gain < 20) and np.corrcoef(old, new)[0, 1] > 0.98:
-            warnings.warn(
+            warn(
                 f"{where} took {quoted(name)} from {old.min():.3g}..{old.max():.3g} to "
-                f"{new.min():.3g}..{new.max():.3g}. {_PREPROCESS}",
-                FedloomWarning,
-                stacklevel=2,
+                f"{new.min():.3g}..{new.max():.3g}. {_PREPROCESS}"
             )
 
 

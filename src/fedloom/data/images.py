@@ -15,8 +15,7 @@ from fedloom.data.labels import rows_by_code
 from fedloom.data.listing import PathLike, as_path, is_clutter, warn_of_skipped
 from fedloom.data.memory import from_arrays
 from fedloom.data.source import Ids, Source
-from fedloom.data.warn import warn
-from fedloom.errors import DataError, SettingError, quoted, whole_number
+from fedloom.errors import DataError, SettingError, quoted, warn, whole_number
 from fedloom.partition import Partitioner
 from fedloom.progress import progress
 

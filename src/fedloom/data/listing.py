@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fedloom.data.source import as_id
-from fedloom.data.warn import warn
-from fedloom.errors import DataError, SettingError, quoted
+from fedloom.errors import DataError, SettingError, quoted, warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = PathLike | Iterable[PathLike] | Mapping[str, PathLike]

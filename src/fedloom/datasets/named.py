@@ -17,9 +17,8 @@ import numpy as np
 
 from fedloom.data.examples import Array, Examples
 from fedloom.data.federation import Federation
-from fedloom.data.warn import warn
 from fedloom.datasets.download import download
-from fedloom.errors import DataError, quoted
+from fedloom.errors import DataError, quoted, warn
 from fedloom.formats import cache
 from fedloom.formats.sqlite import SqliteSplit
 

@@ -122,7 +122,8 @@ def _column(rows: Examples, name: str, argument: str) -> Array:
     if name not in rows:
         raise DataError(
             f"there is no column {quoted(name)}, only {', '.join(map(quoted, rows)) or 'none'}. "
-            f"Name the right one with fl.Model(..., {argument}=...)."
+            f"Name the right one with fl.Model(..., {argument}=...), or make it with clients.map(...). "
+            "For a table, fl.from_table(..., label=...) makes x and y."
         )
     column = rows[name]
     if column.dtype.kind not in "biuf" and column.dtype.name != "bfloat16":

@@ -2,13 +2,12 @@
 
 import random
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-_ONE_AT_A_TIME = threading.RLock()
+from fedloom.augment.processes import SEEDING
 
 
 @contextmanager
@@ -34,5 +33,5 @@ def seeded_globals(seed: int) -> Iterator[None]:
 @contextmanager
 def seeded_alone(seed: int) -> Iterator[None]:
     """`seeded_globals`, for code that several threads may reach at once."""
-    with _ONE_AT_A_TIME, seeded_globals(seed):
+    with SEEDING, seeded_globals(seed):
         yield

@@ -1,13 +1,17 @@
 """Work side by side, results in order."""
 
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# Threads last from round to round, since TensorFlow never frees what it keeps for one. Each kind of work has
+# its own, since torch's thread count stays with a thread; and so has each process, since a fork loses them.
+_idle_pools: defaultdict[object, list[ThreadPoolExecutor]] = defaultdict(list)
 
 
 def usable_cores() -> int:
@@ -23,7 +27,11 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int) ->
     if workers == 1:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="fedloom")
+    idle = _idle_pools[os.getpid(), workers, getattr(function, "__code__", None)]
+    try:
+        pool = idle.pop()
+    except IndexError:
+        pool = ThreadPoolExecutor(workers, thread_name_prefix="fedloom")
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -32,6 +40,8 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int) ->
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-    finally:
+    except BaseException:
         # An error or Ctrl-C should not wait for a long client to finish.
-        pool.shutdown(wait=not pending, cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+        raise
+    idle.append(pool)

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,7 +12,7 @@ from fedloom import seeds
 from fedloom.data.examples import Examples, as_examples, count_real_rows, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.memory import from_arrays, from_clients
-from fedloom.errors import DataError, FedloomWarning, SettingError, quoted
+from fedloom.errors import DataError, SettingError, quoted, warn
 from fedloom.experiments.pool import Pool
 from fedloom.experiments.task import Task
 from fedloom.partition import Partitioner
@@ -109,7 +108,7 @@ def _gaps_filled(rows: Federation, parts: dict[str, Any]) -> tuple[Federation, d
         features.append(feature)
     if names:
         message = f"Missing values in {', '.join(names[:12])} were filled with the training rows' mean."
-        warnings.warn(message, FedloomWarning, stacklevel=2)
+        warn(message)
 
     def fill(data: Any) -> Any:
         if isinstance(data, Federation):

@@ -15,8 +15,7 @@ import numpy as np
 
 from fedloom.data.examples import Array, Examples
 from fedloom.data.source import Ids, Source, as_id
-from fedloom.data.warn import warn
-from fedloom.errors import DataError, quoted
+from fedloom.errors import DataError, quoted, warn
 from fedloom.formats import cache, tf_example
 from fedloom.formats.features import Feature, as_types
 from fedloom.formats.splits import choose_split

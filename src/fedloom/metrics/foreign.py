@@ -2,7 +2,6 @@
 
 import re
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.data.examples import Array
-from fedloom.errors import FedloomWarning, ModelError, SettingError, name_of
+from fedloom.errors import ModelError, SettingError, name_of, warn
 from fedloom.metrics.metric import Metric, Seen, ratio
 from fedloom.metrics.named import metric_named, unknown_name
 
@@ -164,7 +163,7 @@ class Summed(_FromKeras):
                 f"{type(self.metric).__name__} takes probabilities, but the model gives logits. "
                 'The metrics by name, such as "precision" and "roc_auc", take either.'
             )
-            warnings.warn(message, FedloomWarning, stacklevel=1)
+            warn(message)
         if seen.kind == "classes" and self._wants_one_hot:
             labels = labels[:, None] == np.arange(outputs.shape[-1])
         elif seen.kind == "binary" and self._decides:

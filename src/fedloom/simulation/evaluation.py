@@ -1,6 +1,5 @@
 """Pooled evaluation, and prediction."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from fedloom.data.examples import Examples, as_examples, count_rows, real_rows
 from fedloom.data.federation import Federation
 from fedloom.engines.engine import join_scores
-from fedloom.errors import DataError, FedloomWarning, SettingError
+from fedloom.errors import DataError, SettingError, warn
 from fedloom.simulation.binding import Part
 from fedloom.simulation.own_weights import OwnWeights, own_weights
 from fedloom.simulation.scoring import Piece, Task, scored, where_of
@@ -106,5 +105,5 @@ def _tasks(sim: "Simulation", state: State, data: Any, own: OwnWeights | None) -
         "These rows belong to no client, so they meet the server's copy of the personal layers, which no round "
         "trains. Pass a federation, or use evaluate_clients to judge each client's own model on them."
     )
-    warnings.warn(message, FedloomWarning, stacklevel=3)
+    warn(message)
     return [(state.weights, pieces)]

@@ -1,6 +1,5 @@
 """One round, top to bottom."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,7 @@ from fedloom import seeds
 from fedloom.aggregate.aggregator import Turn, map_arrays
 from fedloom.algorithms import Algorithm, ClientResult, ClientStart, Turnout
 from fedloom.engines.engine import Batches, Engine, Job, Scores
-from fedloom.errors import FedloomWarning
+from fedloom.errors import warn
 from fedloom.simulation.blame import call, check_reply, pair
 from fedloom.simulation.local import Work
 from fedloom.simulation.state import State
@@ -101,4 +100,4 @@ def _warn_of_no_update(round: int, *, moved: bool, anyone: bool) -> None:
     outcome = "added only noise to the model" if moved else "left the model as it was"
     cause = "Every client was empty or had a non-finite update: look for NaN in the data, or lower the learning rate"
     message = f"Round {round} {outcome}. {cause if anyone else 'No client took part'}."
-    warnings.warn(message, FedloomWarning, stacklevel=4)
+    warn(message)

@@ -286,6 +286,5 @@ def test_500_rounds_of_fresh_datasets_neither_trace_nor_grow(process):
             before = held()
         state, _ = process.next(state, [dataset(20 + round, size=10 + round)])
     objects, memory = np.subtract(held(), before)
-    # TensorFlow keeps two small objects for each thread that has called it. One trace makes thousands.
-    assert objects < 3 * 500
+    assert objects < 500
     assert memory < 10 * 2**20

@@ -1,6 +1,5 @@
 """Rows from a generative model."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -21,7 +20,7 @@ from fedloom.augment.adders.inference import BATCH_SIZES, Network, is_keras, req
 from fedloom.augment.adders.shapes import reshape_rows
 from fedloom.augment.steps import Adder, Context
 from fedloom.data.examples import Array, Examples, count_real_rows, count_rows
-from fedloom.errors import DataError, FedloomWarning, SettingError, whole_number
+from fedloom.errors import DataError, SettingError, warn, whole_number
 
 _OUTPUT = "The generator's output"
 _FRUITLESS_BATCHES = 8
@@ -186,10 +185,8 @@ class Generate(Adder):
                 places = np.flatnonzero(~found & (wanted == value))[: len(fitting)]
                 rows[places], found[places], fruitless = fitting[: len(places)], True, 0
         if not found.all():
-            warnings.warn(
+            warn(
                 f"The labeler finds too few rows of class {np.unique(wanted[~found]).tolist()} in what the "
-                "generator makes, so fewer rows were added than count= asks for.",
-                FedloomWarning,
-                stacklevel=2,
+                "generator makes, so fewer rows were added than count= asks for."
             )
         return rows[found], wanted[found]

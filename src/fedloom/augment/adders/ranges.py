@@ -5,14 +5,13 @@ client cannot show, the next one will.
 """
 
 import numbers
-import warnings
 from collections.abc import Sized
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from fedloom.data.examples import Array
-from fedloom.errors import DataError, FedloomWarning, SettingError
+from fedloom.errors import DataError, SettingError, warn
 
 Range: TypeAlias = tuple[float, float]
 
@@ -80,11 +79,9 @@ def warn_if_negative(rows: Array, own: Array, data_range: Range | None) -> None:
         return
     ours, theirs = (np.quantile(side[:8].astype(float), [0.3, 0.7]) for side in (own, rows))
     if max(ours[0] - theirs[1], theirs[0] - ours[1]) > (1 - _SLACK) * np.ptp(scale):
-        warnings.warn(
+        warn(
             "The generator's images look like negatives of the clients'. To swap black and white, reverse "
-            "output_range, as in output_range=(1, -1).",
-            FedloomWarning,
-            stacklevel=2,
+            "output_range, as in output_range=(1, -1)."
         )
 
 

@@ -1,6 +1,5 @@
 """New table rows between a client's own."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from fedloom.augment.adders.columns import features_of, no_rows
 from fedloom.augment.adders.oversample import FromOwnRows
 from fedloom.augment.steps import Context
 from fedloom.data.examples import Array, Examples, count_rows, take
-from fedloom.errors import FedloomWarning, SettingError, quoted, whole_number
+from fedloom.errors import SettingError, quoted, warn, whole_number
 
 _DISTANCES_AT_ONCE = 2**22
 _ROWS_TO_TELL_A_FLAG = 10
@@ -86,11 +85,9 @@ class Smote(FromOwnRows):
                 axis=0
             )
         if found.all():
-            warnings.warn(
+            warn(
                 f"Every feature of {quoted(name)} looks like a code or a flag, so Smote only repeats rows. "
-                "List the features that really are with discrete=[...], or pass discrete=[] to blend all.",
-                FedloomWarning,
-                stacklevel=2,
+                "List the features that really are with discrete=[...], or pass discrete=[] to blend all."
             )
         return found
 

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fedloom.data.examples import Array
-from fedloom.errors import DataError, FedloomWarning, SettingError, real_number
+from fedloom.errors import DataError, SettingError, real_number, warn
 
 Range: TypeAlias = tuple[float, float]
 Fill: TypeAlias = str | float | tuple[float, ...]
@@ -51,11 +50,9 @@ def range_of(images: Array, given: Range | None) -> Range:
             "range, such as value_range=(0, 255) or (-1, 1), or normalise later, in fl.Model(preprocess=...)."
         )
     if given is None and code == "u2" and 0 < most < 4096:
-        warnings.warn(
+        warn(
             "uint16 images are taken to lie in 0..65535, but these use 12 bits at most. Give the step their "
-            "range, such as value_range=(0, 4095).",
-            FedloomWarning,
-            stacklevel=2,
+            "range, such as value_range=(0, 4095)."
         )
     if images.dtype.kind in "iu":
         limits = np.iinfo(images.dtype)

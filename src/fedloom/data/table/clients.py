@@ -18,8 +18,7 @@ from fedloom.data.table.encoding import Column, Feature
 from fedloom.data.table.read import read_sheets
 from fedloom.data.table.selection import Selection, as_keys
 from fedloom.data.table.sheet import Key, Reading, Sheet, fold
-from fedloom.data.warn import warn
-from fedloom.errors import DataError, SettingError, quoted
+from fedloom.errors import DataError, SettingError, quoted, warn
 from fedloom.partition import ByColumn, Partitioner
 
 _OWN_MEAN = (

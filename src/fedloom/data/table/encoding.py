@@ -13,8 +13,7 @@ from fedloom.data.examples import Array
 from fedloom.data.table.cells import as_numbers, as_words
 from fedloom.data.table.notation import MISSING
 from fedloom.data.table.sheet import Key, Sheet, fold, listed
-from fedloom.data.warn import warn
-from fedloom.errors import DataError, quoted
+from fedloom.errors import DataError, quoted, warn
 
 Feature: TypeAlias = dict[str, Any]
 """`{"name", "fill"}` for numbers, where a fill of None leaves NaN, or `{"name", "categories"}`."""

@@ -1,6 +1,5 @@
 """A Keras network as a pure function of its variables."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from fedloom.engines.keras.duplicate import duplicate
 from fedloom.engines.keras.losses import Loss, RowLoss
 from fedloom.engines.keras.names import named_weights
 from fedloom.engines.model import Model
-from fedloom.errors import FedloomWarning, ModelError
+from fedloom.errors import ModelError, warn
 from fedloom.trees import Tree, read_only
 
 
@@ -55,7 +54,7 @@ class KerasNet:
         for method in ("train_step", "compute_loss"):
             if not getattr(getattr(type(net), method, None), "__module__", "keras.").startswith("keras."):
                 message = f"{type(net).__name__}.{method} is not used: fedloom trains on the loss given to fl.Model."
-                warnings.warn(message, FedloomWarning, stacklevel=2)
+                warn(message)
 
     def values(self) -> Tree:
         return {name: read_only(np.array(variable.numpy())) for name, variable in self.weights.items()}

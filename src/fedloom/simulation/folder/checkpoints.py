@@ -2,14 +2,13 @@
 
 import re
 import shutil
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedloom.errors import FedloomWarning
+from fedloom.errors import warn
 from fedloom.formats import atomic
 from fedloom.simulation.folder import history, parts
 from fedloom.simulation.folder.sealing import DamageError, read_bytes, seal, unseal
@@ -76,7 +75,7 @@ def first_intact(folder: Path, rounds: list[int], read: Callable[[Checkpoint], T
             return read(Checkpoint.read(folder, round))
         except DamageError as error:
             message = f"{error} The checkpoint of round {round} is passed over for what came before it."
-            warnings.warn(message, FedloomWarning, stacklevel=3)
+            warn(message)
     return None
 
 

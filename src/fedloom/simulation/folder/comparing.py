@@ -1,12 +1,11 @@
 """Whether a folder holds the run that is asked for, and if not, how the two differ."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedloom.errors import FedloomWarning, SettingError, quoted
+from fedloom.errors import SettingError, quoted, warn
 from fedloom.simulation.folder import code
 from fedloom.simulation.folder.manifest import Manifest
 
@@ -36,19 +35,19 @@ def warn_of_changes(kept: Manifest, asked: Manifest, folder: Path, will_train: b
             f"The run in {quoted(folder)} began from other weights than the model has now, and goes on from its "
             "own. That is right if the network just drew new random weights; if not, choose another folder."
         )
-        warnings.warn(message, FedloomWarning, stacklevel=4)
+        warn(message)
     if edited := code.edited(kept["settings"], asked["settings"]):
         message = (
             f"{', '.join(map(quoted, edited))} has changed since the run in {quoted(folder)} began, and the rounds "
             "that are done are kept. If the change bears on the result, choose another folder."
         )
-        warnings.warn(message, FedloomWarning, stacklevel=4)
+        warn(message)
     if will_train and (found := _environment_changes(kept, asked)):
         message = (
             f"The run in {quoted(folder)} goes on with {'; '.join(found)}. "
             "It may differ from an uninterrupted run in its last digits."
         )
-        warnings.warn(message, FedloomWarning, stacklevel=4)
+        warn(message)
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

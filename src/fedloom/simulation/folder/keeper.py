@@ -2,7 +2,6 @@
 
 import json
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
@@ -11,7 +10,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from fedloom.errors import DataError, FedloomError, FedloomWarning, SettingError, quoted, whole_number
+from fedloom.errors import DataError, FedloomError, SettingError, quoted, warn, whole_number
 from fedloom.simulation.folder import checkpoints, comparing, manifest
 from fedloom.simulation.folder.checkpoints import Checkpoint
 from fedloom.simulation.folder.history import HistoryFile
@@ -84,7 +83,7 @@ class Keeper:
                     f"{quoted(self._folder)} has gone on to round {done[0]} and has no checkpoint of round {last}. "
                     f"It is left as it is, and the rounds after {position.state.round} are trained again."
                 )
-                warnings.warn(message, FedloomWarning, stacklevel=3)
+                warn(message)
             return position
 
         with self._writing():

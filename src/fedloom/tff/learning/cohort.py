@@ -1,7 +1,6 @@
 """A round's datasets, each read into NumPy when its client's turn comes."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedloom.data.examples import Examples, as_examples, concatenate, copy, count_rows
-from fedloom.errors import DataError, FedloomWarning, SettingError, quoted, user_code
+from fedloom.errors import DataError, SettingError, quoted, user_code, warn
 from fedloom.tff.learning.input_spec import BATCH_IT
 from fedloom.tff.learning.models import VariableModel
 from fedloom.tff.pipelines import drained, is_regular, never_ends, was_batched
@@ -92,7 +91,7 @@ class Cohort(Mapping[str, list[Examples]]):
         batches = self._one_by_one(dataset, where, is_finite=_has_length(dataset))
         if not batches and isinstance(dataset, Iterator):
             message = f"{where} gave no batches. An iterator can be read only once: make one for every round."
-            warnings.warn(message, FedloomWarning, stacklevel=2)
+            warn(message)
         return batches
 
     def _one_by_one(self, dataset: Any, where: str, *, is_finite: bool) -> list[Examples]:
