@@ -47,12 +47,14 @@ def draw(
     added = count_rows(after) - count_rows(before)
     title = f"Client {short_name(client_id)}: {count_rows(before):,} rows, and {added:,} added"
     figure.suptitle(title, x=0.01, ha="left", parse_math=False, usetex=False)
-    old, new = ([_name(kinds[code], names) for code in codes] for kinds, codes in classes or [([], [])] * 2)
+    old, new = (
+        [class_name(kinds[code], names) for code in codes] for kinds, codes in classes or [([], [])] * 2
+    )
     if has_images:
         order = np.argsort(classes[1][1], kind="stable") if classes else np.arange(len(made))
-        real, extra = _spread(order[~made[order]]), _spread(order[made[order]])
+        real, extra = spread_rows(order[~made[order]]), spread_rows(order[made[order]])
         strips = [("before", before[column], real, old), ("after", values, real, new)]
-        _draw_images(panels[0], strips + [("synthetic", values, extra, new)] * bool(len(extra)), layout)
+        draw_images(panels[0], strips + [("synthetic", values, extra, new)] * bool(len(extra)), layout)
     if classes:
         kinds = {*classes[0][0], *classes[1][0]}
         if names and kinds <= set(range(len(names))):
@@ -61,17 +63,17 @@ def draw(
     return figure
 
 
-def _name(value: Any, names: Sequence[str] | None) -> str:
+def class_name(value: Any, names: Sequence[str] | None) -> str:
     named = names is not None and isinstance(value, int) and 0 <= value < len(names)
     return short_name(names[value] if names and named else str(value))
 
 
-def _spread(rows: Array) -> Array:
+def spread_rows(rows: Array) -> Array:
     """A few of the rows, evenly spaced among them."""
     return rows.take(np.linspace(0, len(rows) - 1, min(len(rows), _IMAGES)).round().astype(int))
 
 
-def _draw_images(
+def draw_images(
     panel: SubFigure, strips: list[tuple[str, Array, Array, list[str]]], layout: str | None
 ) -> None:
     images = [[_displayable(values[row], layout) for row in rows] for _, values, rows, _ in strips]
@@ -127,7 +129,7 @@ def _draw_counts(
         edgecolor="white",
         linewidth=0,
     )
-    ticks = [_name(kinds[index], names) for index in shown]
+    ticks = [class_name(kinds[index], names) for index in shown]
     crowded = len(ticks) * (1 + max(map(len, ticks))) > 130
     axes.set_xticks(places, ticks, fontsize=9, rotation=90 * crowded, parse_math=False, usetex=False)
     caption = "class" if len(shown) == len(kinds) else f"the {len(shown)} largest of {len(kinds):,} classes"

@@ -18,7 +18,7 @@ class Placer:
         placed = {}
         for name, array in weights.items():
             source, copy = self._placed.get(name, (None, None))
-            if source is not array or array.flags.writeable:
+            if array.flags.writeable or source is not array:
                 copy = self._place(array)
                 self._placed[name] = array, copy
             placed[name] = copy

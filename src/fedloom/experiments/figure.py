@@ -9,7 +9,7 @@ from fedloom.data.describe import short_name
 from fedloom.experiments.gains import Gain, is_share
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9")
+ARM_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9")
 _MARKERS = "os^DvPX"
 _LEAST_GAP = 0.12
 """Of the axis's length, between two conditions whose labels can both be read."""
@@ -30,7 +30,7 @@ def plot_gains(gains: Sequence[Gain], metric: str, baseline: str) -> Figure:
 
     axes.axhline(0, color="0.25", linewidth=1)
     handles = []
-    for index, (arm, colour, marker) in enumerate(zip(arms, cycle(_COLOURS), cycle(_MARKERS))):
+    for index, (arm, colour, marker) in enumerate(zip(arms, cycle(ARM_COLOURS), cycle(_MARKERS))):
         # Side by side, so that one interval does not hide another.
         shift = (index - (len(arms) - 1) / 2) * span * min(0.016, 0.1 / len(arms))
         points = []

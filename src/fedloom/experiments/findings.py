@@ -30,7 +30,7 @@ def of_run(simulation: Simulation, split: Split, run: Run) -> dict[str, Any]:
     clients, last = _clients(simulation), run.history[-1]
     matrix = _confusion_matrix(simulation, run.state, split.test)
     named = clients.classes or ()
-    classes = matrix and [named[label] if label < len(named) else str(label) for label in range(len(matrix))]
+    classes = [named[i] if i < len(named) else str(i) for i in range(len(matrix))] if matrix else None
     counted = _counted(simulation, classes)
     client_tests = "like" if counted.labels and classes else None
     return {
@@ -120,7 +120,8 @@ def _confusion_matrix(simulation: Simulation, state: State, test: Data) -> list[
     if len(simulation.model.heads) > 1 or not 0 < (simulation.binding.num_classes or 0) <= _MOST_CLASSES:
         return None
     model = replace(simulation.model, metrics=["confusion_matrix"])
-    counter = Simulation(model, simulation.clients, **simulation.settings() | {"augment": ()})
+    settings: dict[str, Any] = simulation.settings() | {"augment": ()}
+    counter = Simulation(model, simulation.clients, **settings)
     try:
         (matrix,) = (value for key, value in counter.evaluate(state, test).items() if key.endswith("matrix"))
     except ModelError:

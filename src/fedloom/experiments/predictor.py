@@ -84,7 +84,7 @@ class Predictor:
         missing. It may also be an array or examples, already coded as numbers and not yet scaled.
         """
         if self.classes is not None:
-            return np.array(self.classes, object)[self.probabilities(rows).argmax(-1)]
+            return np.asarray(np.array(self.classes, object)[self.probabilities(rows).argmax(-1)])
         outputs = self._outputs(rows)
         return outputs[:, 0] if outputs.shape[1:] == (1,) else outputs
 

@@ -139,7 +139,8 @@ def read_study(folder: str | PathLike[str]) -> StudyResult:
     folder = Path(folder).expanduser()
     found = documents.read_json(folder / INDEX, "study")
     try:
-        return StudyResult(folder, **found | {"runs": [StudyRun(**run) for run in found["runs"]]})
+        found["runs"] = [StudyRun(**run) for run in found["runs"]]
+        return StudyResult(folder, **found)
     except (KeyError, TypeError) as error:
         raise DataError(f"{quoted(folder / INDEX)} is damaged. Run the study again.") from error
 

@@ -97,7 +97,7 @@ class AutoModel:
                 # The network works in standard deviations, so one learning rate suits any unit.
                 unit = Standardize.fit(task.rows, "y", axis=None)
                 weights = None if self.loss else [unit.std[0] ** -2]
-        sizes = {"input_shape": task.input_shape, "outputs": task.outputs}
+        sizes: dict[str, Any] = {"input_shape": task.input_shape, "outputs": task.outputs}
 
         def build() -> Any:
             if unit is not None:

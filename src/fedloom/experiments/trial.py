@@ -104,7 +104,7 @@ class Bench:
         options = {name: value for name, value in experiment.training.items() if name not in own}
         simulation = Simulation(
             model, self._deal[1], experiment.algorithm, **settings, augment=steps, seed=seed
-        )  # type: ignore[arg-type]
+        )
         return Trial(
             experiment, cut, simulation, options | {"test": cut.test, "validation": cut.validation}, folder
         )

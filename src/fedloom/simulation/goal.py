@@ -33,7 +33,7 @@ class Goal:
         return bool(value > best[key] if self.maximize else value < best[key])
 
     def beats_best(self, record: Record, position: Position) -> bool:
-        return self.improves(record, position.best and position.record_of(position.best))
+        return self.improves(record, position.record_of(position.best) if position.best else None)
 
     def gives_up(self, position: Position) -> bool:
         round = position.state.round

@@ -18,11 +18,12 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any
     # A function of its own for each program, so that JAX's caches let go of it when ours do.
     traced = jax.jit(lambda *values: function(*values), keep_unused=True).trace(*arguments)
     lowered = traced.lower()
+    compile: Callable[[], Callable[..., Any]] = lowered.compile
     text = lowered.as_text()
     if "callback" in text:  # The text does not say which Python function it calls.
-        return lowered.compile()
+        return compile()
     digest = hashlib.sha256(text.encode())
     for constant in traced.jaxpr.consts:
-        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
+        is_key = jax.numpy.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    return _shared.get((digest.digest(), lowered.in_tree, lowered.out_tree), lowered.compile)
+    return _shared.get((digest.digest(), lowered.in_tree, lowered.out_tree), compile)

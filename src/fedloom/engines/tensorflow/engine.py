@@ -32,7 +32,7 @@ class TensorFlowEngine(Engine):
             # A graph does not always know its shapes, so this is a real call.
             rows = Feed(tuple(np.ones((2, *shape), dtype) for shape, dtype in inputs), (), None)
             values = self._place(self.initial_weights), self._seeds(0), rows.map(tf.constant)
-            return tuple(tuple(np.shape(head.outputs)[1:]) for head in self._infer(*values))
+            return tuple(np.asarray(head.outputs).shape[1:] for head in self._infer(*values))
 
         return self._cache.get(("outputs", inputs), run)
 

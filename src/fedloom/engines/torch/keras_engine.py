@@ -40,7 +40,9 @@ class KerasTorchEngine(Engine):
     def output_shapes(self, inputs: tuple[RowSpec, ...]) -> tuple[tuple[int, ...], ...]:
         def run() -> tuple[tuple[int, ...], ...]:
             rows = Feed(tuple(np.ones((2, *shape), dtype) for shape, dtype in inputs), (), None)
-            return tuple(np.shape(head.outputs)[1:] for head in self.evaluate(self.initial_weights, rows, 0))
+            return tuple(
+                np.asarray(head.outputs).shape[1:] for head in self.evaluate(self.initial_weights, rows, 0)
+            )
 
         return self._cache.get(inputs, run)
 

@@ -78,7 +78,7 @@ def _try(net: TorchNet, weights: Tree, batch: Feed) -> _Trial:
         return tensor.detach()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        loss, _ = net.objective(net.call(replica.module, [each.clone() for each in batch.inputs]), batch)
+        loss, _ = net.objective(net.call(replica.module, list(map(torch.clone, batch.inputs))), batch)
     if not loss.requires_grad:
         raise ModelError(
             "the loss does not depend on the model's parameters. Look for detach() or no_grad()."

@@ -115,7 +115,9 @@ def _experiment(file: Path, tables: Table, reader: DataReader) -> Experiment:
             raise SettingError(
                 f"the key {quoted(name)} is missing. A plain key goes above the first [table]."
             )
-    settings = {name: builder.value(tables[name], int, name) for name in ("rounds", "seed") if name in tables}
+    settings: dict[str, Any] = {
+        name: builder.value(tables[name], int, name) for name in ("rounds", "seed") if name in tables
+    }
     settings["algorithm"] = _typed(builder, tables["algorithm"], "algorithm", "algorithms", Algorithm)
     if tables.get("partition", "none") != "none":
         settings["partition"] = _typed(builder, tables["partition"], "partition", "partition", Partitioner)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
 from fedloom.data.describe import short_name
-from fedloom.experiments.figure import _COLOURS
+from fedloom.experiments.figure import ARM_COLOURS
 from fedloom.experiments.gains import is_share
 from fedloom.experiments.report.subject import Subject
 
@@ -42,8 +42,8 @@ def chart(title: str, across: str, up: str, metric: str) -> tuple[Figure, Axes]:
 
 
 def style(index: int) -> dict[str, Any]:
-    turn, colour = divmod(index, len(_COLOURS))
-    return {"color": _COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
+    turn, colour = divmod(index, len(ARM_COLOURS))
+    return {"color": ARM_COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
 
 
 def arm_style(subject: Subject, arm: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedloom.augment.picture import _draw_images, _name, _spread
+from fedloom.augment.picture import class_name, draw_images, spread_rows
 from fedloom.augment.transforms.layout import layout_of_batch, to_channels_last
 from fedloom.data.examples import SYNTHETIC, Array
 from fedloom.errors import DataError
@@ -36,7 +36,7 @@ def samples(subject: Subject) -> Section | None:
     figure = Figure((10, sum(heights)), layout="constrained")
     parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     for part, (arm, strips) in zip(parts, changed.items(), strict=True):
-        _draw_images(part, strips, None)
+        draw_images(part, strips, None)
         if arm:
             panels.head(part, arm)
     where = f" under {words.named(subject.focus)}" if subject.under(subject.focus) else ""
@@ -52,7 +52,7 @@ def _strips(outcome: Outcome) -> list[_Strip]:
         return []
     before, after, made = stored["x"], stored["augmented_x"], stored[SYNTHETIC].astype(bool)
     old, new = (_labels(stored[key], outcome.classes) for key in ("y", "augmented_y"))
-    own, added = (_spread(_by_label(np.flatnonzero(rows), new)) for rows in (~made, made))
+    own, added = (spread_rows(_by_label(np.flatnonzero(rows), new)) for rows in (~made, made))
     strips = [("before", before, own, old)]
     if not np.array_equal(before[own], after[own]):
         strips.append(("after", after, own, new))
@@ -77,4 +77,4 @@ def _labels(column: Array, classes: Sequence[str] | None) -> list[str]:
         column = column.argmax(axis=1)
     if not classes or column.size != len(column):
         return []
-    return [_name(round(label), classes) for label in column.ravel().tolist()]
+    return [class_name(round(label), classes) for label in column.ravel().tolist()]
