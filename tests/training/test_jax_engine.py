@@ -112,7 +112,7 @@ def test_the_cache_drops_what_was_used_least_lately():
 
 @pytest.mark.slow
 def test_memory_grows_with_neither_cohort_nor_rounds():
-    federation = fl.from_function(range(400), lambda client_id: rows(1000 if client_id == "0" else 40))
+    federation = fl.from_function(range(1600), lambda client_id: rows(1000 if client_id == "0" else 40))
     sim = simulation(dense(keras.layers.Dense(5000)), federation, metrics=["accuracy"], workers=2)
     state, _ = one_round(sim)
     update_bytes = sum(weight.nbytes for weight in state.weights.values())
@@ -128,7 +128,8 @@ def test_memory_grows_with_neither_cohort_nor_rounds():
         return held, peak, len(jax.live_arrays())
 
     held, _, arrays = after(2, 10)
-    assert after(1, 400)[1] < 30 * update_bytes
+    # Two workers have at most seven groups of twelve clients in hand.
+    assert after(1, 1600)[1] < 100 * update_bytes
     later, _, later_arrays = after(40, 10)
     assert later < held + update_bytes
     assert later_arrays == arrays

@@ -46,8 +46,9 @@ def _copy_attributes(layer: Any, memo: dict[int, Any]) -> None:
     for child in layer._flatten_layers(include_self=False, recursive=False):
         duplicate(child, memo)
     attributes = {name: copy.copy(_AFRESH[name]) if name in _AFRESH else v for name, v in vars(layer).items()}
-    for value in (*attributes.values(), *layer._metrics):
-        if isinstance(value, KerasSaveable):
+    # TensorFlow lists a layer's attributes again, the compiled functions among them.
+    for value in (*vars(layer).values(), *layer._metrics):
+        if isinstance(value, KerasSaveable) or hasattr(type(value), "get_concrete_function"):
             memo.setdefault(id(value), value)
         elif isinstance(value, DynamicBackend):  # Preprocessing layers hold one, and it cannot be copied.
             memo[id(value)] = DynamicBackend()
