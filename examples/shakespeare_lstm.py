@@ -40,7 +40,7 @@ def network():
     return keras.Sequential(
         [
             keras.Input((None,), dtype="int32"),
-            keras.layers.Embedding(SYMBOLS, 16, mask_zero=True),
+            keras.layers.Embedding(SYMBOLS, 16),  # Read one way, padding at the end needs no mask.
             keras.layers.LSTM(64, return_sequences=True),
             keras.layers.Dense(SYMBOLS),
         ]

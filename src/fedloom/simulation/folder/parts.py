@@ -63,7 +63,7 @@ def _batches(state: State, held: set[str]) -> Iterator[dict[str, Nest]]:
     """The other clients' memory, a little at a time, since all of it may not fit in RAM."""
     batch: dict[str, Nest] = {}
     size = 0
-    for client_id in state.memory:
+    for client_id in sorted(state.memory):  # So that a resumed run writes the same bytes.
         if client_id not in held:
             batch[client_id] = state.memory[client_id]
             size += nests.size(batch[client_id])
