@@ -33,5 +33,5 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 # torch goes first and by itself, so that nothing else picks another build of it.
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) torch==2.13.0
-	$(PIP) --editable ".[dev,torch,tensorflow,privacy]"
+	$(PIP) --editable ".[dev,torch,tensorflow,ray,privacy]"
 	touch $@ $(VENV)/.core
