@@ -21,7 +21,7 @@ def dense():
 
 def train(net=dense, aggregator=None, **settings):
     clients = fl.from_arrays(ROWS, partition=fl.partition.IID(4))
-    algorithm = fl.algorithms.fedavg(fl.optim.SGD(0.1), aggregator=aggregator)
+    algorithm = fl.algorithms.fedavg(fl.optim.SGD(0.1), aggregator=aggregator, weighting="uniform")
     history = fl.Simulation(fl.Model(net, "mse"), clients, algorithm, **settings).run(8, test=ROWS).history
     assert history[-1]["test_loss"] < history[0]["test_loss"] / 2, history
     return history
