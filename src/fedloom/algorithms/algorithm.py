@@ -54,6 +54,11 @@ class Algorithm:
         """Whether a client's own weights can differ from the server's."""
         return self.client.is_personal
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the server needs only the weighted sum of the clients' changes, as in FedAvg."""
+        return type(self.client) is ClientRule and type(self.aggregator) is Mean
+
     def weights_for(self, weights: Tree, memory: Nest) -> Tree:
         """The weights that a client would use itself. `memory` is `state.memory.get(client_id, {})`."""
         return self.client.weights_for(weights, memory.get("client", {}))

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedloom.data.examples import Array, column_of, count_rows, real_rows
 from fedloom.data.federation import Federation
-from fedloom.engines.engine import Batches, Change, Engine, Feed, J, Job, RowSpec, Scores
+from fedloom.engines.engine import Batches, Change, Engine, Feed, J, Job, RowSpec, Scores, Sum
 from fedloom.engines.feed import class_shares, naming, weigh
 from fedloom.errors import DataError, quoted
 from fedloom.optim import Optimizer
@@ -43,7 +43,7 @@ class LocallyBalanced(Engine):
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.model, self.initial_weights = engine.model, engine.initial_weights
+        self.model, self.initial_weights, self.device = engine.model, engine.initial_weights, engine.device
         self.parameters, self.labels, self.compiles = engine.parameters, engine.labels, engine.compiles
 
     def output_shapes(self, inputs: tuple[RowSpec, ...]) -> tuple[tuple[int, ...], ...]:
@@ -51,6 +51,11 @@ class LocallyBalanced(Engine):
 
     def train(self, jobs: Iterable[J], optimizer: Optimizer, workers: int) -> Iterator[tuple[J, Change]]:
         return self._engine.train(map(self._weighted, jobs), optimizer, workers)
+
+    def train_summed(
+        self, jobs: Iterable[J], optimizer: Optimizer, workers: int, total: Sum
+    ) -> Iterator[tuple[J, bool]]:
+        return self._engine.train_summed(map(self._weighted, jobs), optimizer, workers, total)
 
     def train_client(self, job: Job, optimizer: Optimizer) -> Tree:
         return self._engine.train_client(self._weighted(job), optimizer)

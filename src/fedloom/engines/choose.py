@@ -6,51 +6,56 @@ from typing import Any
 
 from fedloom import seeds
 from fedloom.engines.balance import LocallyBalanced
+from fedloom.engines.device import Device
 from fedloom.engines.engine import Engine, RowSpec
 from fedloom.engines.global_seeds import seeded_globals
 from fedloom.engines.model import Model
 from fedloom.errors import ModelError, name_of, user_code
 
 
-def engine_for(model: Model, seed: int, inputs: Sequence[RowSpec] | None) -> Engine:
+def engine_for(model: Model, seed: int, inputs: Sequence[RowSpec] | None, device: Device | None) -> Engine:
     """`inputs` describes real rows, for a network that makes its weights when it first sees some."""
-    engine = _framework_engine(model, seed, inputs)
+    engine = _framework_engine(model, seed, inputs, device)
     return LocallyBalanced(engine) if model.class_weight == "local" else engine
 
 
-def _framework_engine(model: Model, seed: int, inputs: Sequence[RowSpec] | None) -> Engine:
+def _framework_engine(
+    model: Model, seed: int, inputs: Sequence[RowSpec] | None, device: Device | None
+) -> Engine:
     net, lazy_seed = model.net, seeds.integer(seed, "lazy weights")
     if not (_is_keras(net) or _is_torch(net)):
         with seeded_globals(seeds.integer(seed, "weights")), user_code(f"The model function {name_of(net)}"):
             net = net()
     # On its torch back end, a Keras model is a torch module as well.
     if _is_keras(net):
-        return _keras_engine(model, net, inputs, lazy_seed)
+        return _keras_engine(model, net, inputs, lazy_seed, device)
     if _is_torch(net):
         from fedloom.engines.torch.engine import TorchEngine
 
-        return TorchEngine(model, net, inputs, lazy_seed)
+        return TorchEngine(model, net, inputs, lazy_seed, device)
     raise ModelError(
         f"The model function {name_of(model.net)} must return a Keras 3 model or a torch.nn.Module, not {net!r}."
     )
 
 
-def _keras_engine(model: Model, net: Any, inputs: Sequence[RowSpec] | None, seed: int) -> Engine:
+def _keras_engine(
+    model: Model, net: Any, inputs: Sequence[RowSpec] | None, seed: int, device: Device | None
+) -> Engine:
     from fedloom.engines.keras.net import KerasNet
 
     backend = sys.modules["keras"].backend.backend()
     if backend == "jax":
         from fedloom.engines.jax.engine import JaxEngine
 
-        return JaxEngine(KerasNet(model, net, inputs, seed))
+        return JaxEngine(KerasNet(model, net, inputs, seed), device)
     if backend == "tensorflow":
         from fedloom.engines.tensorflow.engine import TensorFlowEngine
 
-        return TensorFlowEngine(KerasNet(model, net, inputs, seed))
+        return TensorFlowEngine(KerasNet(model, net, inputs, seed), device)
     if backend == "torch":
         from fedloom.engines.torch.keras_engine import KerasTorchEngine
 
-        return KerasTorchEngine(KerasNet(model, net, inputs, seed))
+        return KerasTorchEngine(KerasNet(model, net, inputs, seed), device)
     raise ModelError(
         f'Keras is running on its "{backend}" back end, which cannot train. Set the environment variable '
         "KERAS_BACKEND to jax, tensorflow or torch."

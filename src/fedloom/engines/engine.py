@@ -2,17 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from fedloom.data.examples import Array
+from fedloom.engines.device import CPU, Device
 from fedloom.engines.model import Model
 from fedloom.engines.threads import ordered_map
 from fedloom.metrics.metric import Kind
 from fedloom.optim import Optimizer
-from fedloom.trees import Nest, Tree
+from fedloom.trees import Nest, Tree, each, is_finite
 
 RowSpec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
 """The shape and type of one row of a column."""
@@ -34,14 +35,14 @@ class Feed(NamedTuple):
     """(rows, positions): which are not padding, where sequences of uneven length have an output a position."""
 
     def map(self, function: Callable[[Array], Any]) -> "Feed":
-        weights, real = (None if each is None else function(each) for each in (self.weights, self.real))
+        weights, real = (None if part is None else function(part) for part in (self.weights, self.real))
         return Feed(tuple(map(function, self.inputs)), tuple(map(function, self.targets)), weights, real)
 
     def columns(self) -> list[Array]:
         return [
             *self.inputs,
             *self.targets,
-            *(each for each in (self.weights, self.real) if each is not None),
+            *(part for part in (self.weights, self.real) if part is not None),
         ]
 
 
@@ -78,7 +79,7 @@ def join_scores(parts: Sequence[Sequence[Scores]]) -> list[Scores]:
     if len(parts) == 1:
         return list(parts[0])
     return [
-        Scores(*(None if each[0] is None else np.concatenate(each) for each in zip(*head, strict=True)))
+        Scores(*(None if kind[0] is None else np.concatenate(kind) for kind in zip(*head, strict=True)))
         for head in zip(*parts, strict=True)
     ]
 
@@ -115,6 +116,8 @@ class Job:
     seed: int
     batches: Iterable[Batches]
     record: Callable[[Batches, Sequence[Scores]], None]
+    vote: float = field(default=1.0, kw_only=True)
+    """What its change is multiplied by in a `Sum`."""
 
 
 class Change(NamedTuple):
@@ -122,6 +125,24 @@ class Change(NamedTuple):
 
     update: Tree
     buffers: Tree
+
+    def is_finite(self) -> bool:
+        return is_finite(self.update) and is_finite(self.buffers)
+
+
+class Sum:
+    """Changes added up, in arrays of its own."""
+
+    def __init__(self) -> None:
+        self.change: Change | None = None
+
+    def add(self, change: Change, vote: float = 1.0) -> None:
+        if self.change is None:
+            self.change = Change(*(each(lambda array: np.asarray(vote * array), part) for part in change))
+            return
+        for sums, part in zip(self.change, change, strict=True):
+            for name, array in part.items():
+                sums[name] += array if vote == 1 else vote * array
 
 
 J = TypeVar("J", bound=Job)
@@ -137,6 +158,7 @@ class Engine(ABC):
     """The names of the weights that the optimizers move."""
     labels: tuple[Labels, ...]
     """One for each head."""
+    device: Device = CPU
     compiles = True
     """Whether each new shape of row costs a compilation."""
 
@@ -161,6 +183,19 @@ class Engine(ABC):
         return ordered_map(
             lambda job: (job, self._change(job, self.train_client(job, optimizer))), jobs, workers
         )
+
+    def train_summed(
+        self, jobs: Iterable[J], optimizer: Optimizer, workers: int, total: Sum
+    ) -> Iterator[tuple[J, bool]]:
+        """As `train`, for clients that start from the same weights, when only the sum of their changes matters.
+
+        Each job comes with whether its change is finite. By the end, each such change is in `total`, times its
+        vote. An engine may add them up in groups, if those never depend on timing.
+        """
+        for job, change in self.train(jobs, optimizer, workers):
+            if finite := change.is_finite():
+                total.add(change, job.vote)
+            yield job, finite
 
     def _change(self, job: Job, end: Tree) -> Change:
         with np.errstate(invalid="ignore", over="ignore"):

@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from fedloom.data.examples import Examples, copy, take
 from fedloom.engines.choose import engine_for
+from fedloom.engines.device import Device
 from fedloom.engines.engine import Engine, row_specs
 from fedloom.engines.feed import cast_inputs, count_classes, make_feed, naming, preprocessed
 from fedloom.engines.model import Model
@@ -17,8 +18,8 @@ _CHECKED_ROWS = 32
 
 
 class Binding:
-    def __init__(self, model: Model, seed: int) -> None:
-        self._model, self._seed = model, seed
+    def __init__(self, model: Model, seed: int, device: Device | None = None) -> None:
+        self._model, self._seed, self._device = model, seed, device
         self._engine: Engine | None = None
         self.checked = self._padding_checked = False
         self.num_classes: int | None = None
@@ -26,7 +27,7 @@ class Binding:
     @property
     def engine(self) -> Engine:
         if self._engine is None:
-            self._engine = preflight.trainable(engine_for(self._model, self._seed, None))
+            self._engine = preflight.trainable(engine_for(self._model, self._seed, None, self._device))
         return self._engine
 
     def check(self, part: Part) -> None:
@@ -36,7 +37,7 @@ class Binding:
             rows = preprocessed(self._model, copy(take(rows, slice(_CHECKED_ROWS))), where)
             if self._engine is None:
                 inputs = row_specs(cast_inputs(self._model, rows))
-                self._engine = preflight.trainable(engine_for(self._model, self._seed, inputs))
+                self._engine = preflight.trainable(engine_for(self._model, self._seed, inputs, self._device))
             feed = make_feed(self._engine, rows, training=not self.checked)
             if not self._padding_checked and uneven_columns(self._model, rows):
                 preflight.check_padding(self._engine, rows)

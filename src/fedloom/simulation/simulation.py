@@ -13,6 +13,7 @@ from fedloom.augment.steps import Step
 from fedloom.data.examples import Examples, as_examples
 from fedloom.data.federation import Federation
 from fedloom.data.source import as_id
+from fedloom.engines.device import as_device
 from fedloom.engines.engine import Engine
 from fedloom.engines.model import Model
 from fedloom.engines.threads import usable_cores
@@ -25,7 +26,7 @@ from fedloom.simulation.conditions import Condition
 from fedloom.simulation.dispatch import Dispatch
 from fedloom.simulation.memory import Memory
 from fedloom.simulation.roster import Roster
-from fedloom.simulation.round import run_round
+from fedloom.simulation.round import finish_round, train_cohort
 from fedloom.simulation.sampling import Choose, Poisson, Sampler, Uniform, as_sampler
 from fedloom.simulation.schedule import Schedules
 from fedloom.simulation.state import State, check_weights
@@ -54,6 +55,7 @@ class Simulation:
         conditions: What goes wrong with some clients, from `fedloom.simulation.conditions`.
         seed: Fixes the cohorts, the batches, dropout, augmentation, and a model function's weights.
         workers: Clients that train side by side. None is one for each core.
+        device: Where they train: "cpu", "gpu", "gpu:1" and so on. None is where the model's framework would.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Simulation:
         conditions: Sequence[Condition] = (),
         seed: int = 0,
         workers: int | None = None,
+        device: str | None = None,
     ) -> None:
         passed = dict(locals())
         _expect("model", model, Model, "fl.Model(net, loss)")
@@ -97,8 +100,13 @@ class Simulation:
         if clients is not None:
             schedules.check_clients(clients)
             pipeline.check_clients(clients)
-        self.binding = Binding(model, self.seed)
+        self.binding = Binding(model, self.seed, as_device(device))
         self._dispatch = Dispatch(self.binding, pipeline, schedules, self.seed)
+
+    @property
+    def device(self) -> str:
+        """The device that the clients train on, such as "cpu" or "gpu:0"."""
+        return str(self._engine().device)
 
     def settings(self) -> dict[str, Any]:
         """Every argument but `model` and `clients`, as it was passed, with `workers` resolved."""
@@ -132,7 +140,9 @@ class Simulation:
             self.algorithm.check(self._sized(cohort))
         turn = Turn(self.seed, state.round, state.aggregator, cohort, partial(self._blank, state))
         work = self._dispatch.work(source, present, state.round)
-        state, metrics = run_round(state, work, turn, engine, self.algorithm, self.workers)
+        plain = self.algorithm.is_plain and all(visit.scale == 1 for _, _, visit in present)
+        fold = train_cohort(state, work, turn, engine, self.algorithm, self.workers, plain=plain)
+        state, metrics = finish_round(state, fold, turn, self.algorithm)
         return state, metrics | {"dropped": dropped} if self._settings["conditions"] else metrics
 
     def fine_tune(

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from fedloom.engines.bounded import BoundedCache
+from fedloom.engines.device import CPU, Device, require_present
 from fedloom.engines.engine import Change, Engine, Feed, J, Job, RowSpec, Scores, row_specs
 from fedloom.engines.jax.launch import Launch, Loop
 from fedloom.engines.jax.programs import compiled
@@ -41,7 +42,8 @@ class _Plan(NamedTuple):
 class JaxEngine(Engine):
     """One compiled program serves every client: it takes the number of steps and their lengths as data."""
 
-    def __init__(self, net: KerasNet) -> None:
+    def __init__(self, net: KerasNet, device: Device | None = None) -> None:
+        require_present(device or CPU, [CPU], "JAX", "Leave out device.")
         self._net = net
         self.model, self.parameters = net.model, net.parameters
         self.initial_weights = net.values()

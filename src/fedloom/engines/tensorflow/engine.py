@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedloom.engines.bounded import BoundedCache
+from fedloom.engines.device import CPU, Device, require_present
 from fedloom.engines.engine import Engine, Feed, Job, RowSpec, Scores, row_specs
 from fedloom.engines.keras.net import KerasNet
 from fedloom.engines.placing import Placer
@@ -19,7 +20,8 @@ from fedloom.trees import Tree, map_leaves
 class TensorFlowEngine(Engine):
     """One call of one graph takes all of a client's steps. Its row counts are left open, so nothing is padded."""
 
-    def __init__(self, net: KerasNet) -> None:
+    def __init__(self, net: KerasNet, device: Device | None = None) -> None:
+        require_present(device or CPU, [CPU], "TensorFlow", "Leave out device.")
         self._net = net
         self.model, self.parameters = net.model, net.parameters
         self.initial_weights = net.values()

@@ -12,6 +12,7 @@ import torch
 
 from fedloom import seeds
 from fedloom.engines.bounded import BoundedCache
+from fedloom.engines.device import CPU, Device, require_present
 from fedloom.engines.engine import Batches, Change, Engine, Feed, J, Job, RowSpec, Scores, row_specs
 from fedloom.engines.feed import naming
 from fedloom.engines.global_seeds import seeded_alone
@@ -35,7 +36,15 @@ class TorchEngine(Engine):
 
     compiles = False
 
-    def __init__(self, model: Model, module: Any, inputs: Sequence[RowSpec] | None, seed: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        module: Any,
+        inputs: Sequence[RowSpec] | None,
+        seed: int,
+        device: Device | None = None,
+    ) -> None:
+        require_present(device or CPU, [CPU], "torch", "Leave out device.")
         self._net = net = TorchNet(model, module, inputs, seed)
         self.model, self.parameters = model, net.parameters
         self.initial_weights = net.values()

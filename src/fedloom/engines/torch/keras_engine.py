@@ -9,6 +9,7 @@ import torch
 
 from fedloom import seeds
 from fedloom.engines.bounded import BoundedCache
+from fedloom.engines.device import CPU, Device, require_present
 from fedloom.engines.engine import Change, Engine, Feed, J, Job, RowSpec, Scores, join_scores
 from fedloom.engines.global_seeds import seeded_alone
 from fedloom.engines.keras.net import KerasNet
@@ -23,7 +24,8 @@ class KerasTorchEngine(Engine):
 
     compiles = False
 
-    def __init__(self, net: KerasNet) -> None:
+    def __init__(self, net: KerasNet, device: Device | None = None) -> None:
+        require_present(device or CPU, [CPU], "torch", "Leave out device.")
         for layer in net.net._flatten_layers():
             if isinstance(layer, keras.layers.TorchModuleWrapper):
                 raise ModelError(
