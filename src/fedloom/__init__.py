@@ -11,14 +11,17 @@ if TYPE_CHECKING:
         aggregate,
         algorithms,
         augment,
+        conditions,
         datasets,
         experiments,
         generative,
         metrics,
         optim,
         partition,
+        sampling,
     )
     from fedloom.data.adapters import from_dataset
+    from fedloom.data.describe import Description
     from fedloom.data.examples import Examples
     from fedloom.data.federation import Federation
     from fedloom.data.files import from_files
@@ -29,20 +32,24 @@ if TYPE_CHECKING:
     from fedloom.engines.balance import pooled_class_weights
     from fedloom.engines.model import Model
     from fedloom.formats.load import load
-    from fedloom.simulation import Run, Simulation, State
+    from fedloom.simulation import Memory, Run, Simulation, State
     from fedloom.simulation.baselines import Baselines, baselines
     from fedloom.simulation.client_table import ClientTable
+    from fedloom.simulation.cluster import Ray
     from fedloom.simulation.folder import RunFolder, load_state, save_state
 
 prefer_jax()
 
-# Names load on first use, so that importing fedloom loads no framework. Those with no home are packages.
+# Names load on first use, so that importing fedloom loads no framework. Those with no home are modules.
 _HOMES = {
     "Baselines": "simulation.baselines",
     "ClientTable": "simulation.client_table",
+    "Description": "data.describe",
     "Examples": "data.examples",
     "Federation": "data.federation",
+    "Memory": "simulation",
     "Model": "engines.model",
+    "Ray": "simulation.cluster",
     "Run": "simulation",
     "RunFolder": "simulation.folder",
     "Simulation": "simulation",
@@ -65,11 +72,14 @@ _HOMES = {
 __all__ = [
     "Baselines",
     "ClientTable",
+    "Description",
     "Examples",
     "Federation",
     "FedloomError",
     "FedloomWarning",
+    "Memory",
     "Model",
+    "Ray",
     "Run",
     "RunFolder",
     "Simulation",
@@ -79,6 +89,7 @@ __all__ = [
     "algorithms",
     "augment",
     "baselines",
+    "conditions",
     "datasets",
     "experiments",
     "from_arrays",
@@ -95,16 +106,26 @@ __all__ = [
     "optim",
     "partition",
     "pooled_class_weights",
+    "sampling",
     "save_state",
 ]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"fedloom.{_HOMES[name]}"), name)
     if name in __all__:
         return import_module(f"fedloom.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("fedloom")
     raise AttributeError(f"module 'fedloom' has no attribute {name!r}")
+
+
+if TYPE_CHECKING:
+    __version__: str
+else:
+    # Hidden from type checkers, which would otherwise accept any misspelt name.
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:
