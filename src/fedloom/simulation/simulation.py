@@ -50,9 +50,9 @@ class Simulation:
         shuffle: Whether each epoch takes the rows in a new order.
         augment: Transforms and adders, from `fl.augment` or your own.
         rate_scale: What a client's learning rate is multiplied by.
-        sampler: One from `fedloom.simulation.sampling`, or a function `(ids, count, round, rng) -> ids`.
+        sampler: One from `fl.sampling`, or a function `(ids, count, round, rng) -> ids`.
             None is `Uniform()`, or `Poisson()` under differential privacy.
-        conditions: What goes wrong with some clients, from `fedloom.simulation.conditions`.
+        conditions: What goes wrong with some clients, from `fl.conditions`.
         seed: Fixes the cohorts, the batches, dropout, augmentation, and a model function's weights.
         workers: Clients that train side by side. None is one for each core.
         device: Where they train: "cpu", "gpu", "gpu:1" and so on. None is where the model's framework would.
