@@ -3,8 +3,8 @@
 import os
 import sys
 
-_default: str | None = None
-"""The back end that was chosen here, and not by the user."""
+_OURS = "FEDLOOM_DEFAULT_BACKEND"
+"""Holds the back end that was chosen here, and not by the user. A child process inherits it with the choice."""
 
 
 def prefer_jax() -> None:
@@ -15,11 +15,10 @@ def prefer_jax() -> None:
 
 def prefer_tensorflow() -> None:
     """Choose TensorFlow in place of our own default, unless Keras is already loaded."""
-    if (os.environ.get("KERAS_BACKEND") or None) in (None, _default):
+    if (os.environ.get("KERAS_BACKEND") or None) in (None, os.environ.get(_OURS)):
         _choose("tensorflow")
 
 
 def _choose(backend: str) -> None:
-    global _default
     if "keras" not in sys.modules:
-        os.environ["KERAS_BACKEND"] = _default = backend
+        os.environ["KERAS_BACKEND"] = os.environ[_OURS] = backend

@@ -50,7 +50,7 @@ def test_tensorflow_may_be_imported_first(tmp_path):
     [("", False, "tensorflow"), ("jax", False, "jax"), ("torch", False, "torch"), ("", True, "jax")],
 )
 def test_only_our_own_default_gives_way(monkeypatch, users, loaded, expected):
-    monkeypatch.setattr(backend, "_default", None)
+    monkeypatch.setenv("FEDLOOM_DEFAULT_BACKEND", "")
     monkeypatch.setenv("KERAS_BACKEND", users)
     monkeypatch.delitem(sys.modules, "keras")
     backend.prefer_jax()
