@@ -1,9 +1,37 @@
+import gc
 import os
+import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 import fedloom  # noqa: F401  (chooses Keras's back end before any test imports Keras)
+
+
+def pytest_configure(config):
+    """One cache of downloads and compiled programs for the whole run, which is never the user's.
+
+    Workers and subprocesses inherit it, those that run pytest too.
+    """
+    if "FEDLOOM_TEST_CACHE" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="fedloom-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["FEDLOOM_TEST_CACHE"] = os.environ["FEDLOOM_CACHE"] = folder.name
+
+
+def pytest_collection_modifyitems(items):
+    """The files with the largest share of slow tests go first, so that the workers finish together."""
+    is_slow = defaultdict(list)
+    for item in items:
+        is_slow[item.path].append(item.get_closest_marker("slow") is not None)
+    share = {path: sum(flags) / len(flags) for path, flags in is_slow.items()}
+    items.sort(key=lambda item: -share[item.path])
+
+
+def pytest_collection_finish():
+    # The frameworks are a million objects, which every full collection would otherwise walk again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
