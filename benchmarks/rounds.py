@@ -40,7 +40,7 @@ def main():
     for workload in arguments.workloads or WORKLOADS:
         print(f"\n{workload:<20}{'ms a round':>12}{'first round':>13}{'last loss':>11}", flush=True)
         times = {}
-        for contender in arguments.only:
+        for contender in (name for name in arguments.only if name in (*OURS, *WORKLOADS[workload].peers)):
             result = measure(contender, workload)
             times[contender] = result["ms"]
             print(

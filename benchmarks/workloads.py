@@ -27,9 +27,16 @@ class Workload:
     epochs: int = 1
     batch_size: int = 20
 
+    peers = ("tff", "flower", "pfl", "fedjax")
+
     def clients(self):
-        """One `(x, y)` a client: Fashion-MNIST images in 0..1, or normal random features."""
-        rng, count = np.random.default_rng(0), sum(self.sizes)
+        """One `(x, y)` a client."""
+        x, y = self.rows(np.random.default_rng(0), sum(self.sizes))
+        ends = np.cumsum(self.sizes)[:-1]
+        return list(zip(np.split(x, ends), np.split(y.astype(np.int32), ends), strict=True))
+
+    def rows(self, rng, count):
+        """Fashion-MNIST images in 0..1, or normal random features."""
         if np.prod(self.row_shape) == 28 * 28:
             with np.load(SAMPLE) as sample:
                 x, y = (np.concatenate([sample[f"train_{c}"], sample[f"test_{c}"]]) for c in "xy")
@@ -38,10 +45,7 @@ class Workload:
         else:
             x = rng.normal(size=(count, *self.row_shape))
             y = x[:, 0] > 0
-        ends = np.cumsum(self.sizes)[:-1]
-        return list(
-            zip(np.split(x.astype(np.float32), ends), np.split(y.astype(np.int32), ends), strict=True)
-        )
+        return x.astype(np.float32), y
 
     def keras_net(self, keras):
         """The network, for Keras 2 or 3."""
@@ -80,12 +84,85 @@ class Workload:
         return [(np.ascontiguousarray(np.moveaxis(x, -1, 1)), y.astype(np.int64)) for x, y in self.clients()]
 
 
+class ResNet(Workload):
+    """A 3x3 convolution, a basic block for each of `filters`, and average pooling; GroupNorm with two groups."""
+
+    peers = ("pfl",)
+
+    def keras_net(self, keras):
+        def normed(x, filters, size, stride):
+            x = keras.layers.Conv2D(filters, size, stride, "same", use_bias=False)(x)
+            return keras.layers.GroupNormalization(2)(x)
+
+        images = keras.Input(self.row_shape)
+        x = keras.layers.ReLU()(normed(images, self.filters[0], 3, 1))
+        for filters in self.filters:
+            stride = filters // x.shape[-1]
+            y = normed(keras.layers.ReLU()(normed(x, filters, 3, stride)), filters, 3, 1)
+            x = keras.layers.ReLU()(y + (x if stride == 1 else normed(x, filters, 1, stride)))
+        pooled = keras.layers.GlobalAveragePooling2D()(x)
+        return keras.Model(images, keras.layers.Dense(self.units[-1])(pooled))
+
+    def torch_net(self, nn):
+        def normed(width, filters, size, stride):
+            convolution = nn.Conv2d(width, filters, size, stride, size // 2, bias=False)
+            return nn.Sequential(convolution, nn.GroupNorm(2, filters))
+
+        class Block(nn.Module):
+            def __init__(self, width, filters):
+                super().__init__()
+                stride = filters // width
+                self.first, self.second = normed(width, filters, 3, stride), normed(filters, filters, 3, 1)
+                self.shortcut = nn.Identity() if stride == 1 else normed(width, filters, 1, stride)
+
+            def forward(self, x):
+                return (self.second(self.first(x).relu()) + self.shortcut(x)).relu()
+
+        stem = normed(self.row_shape[-1], self.filters[0], 3, 1), nn.ReLU()
+        blocks = map(Block, (self.filters[0], *self.filters), self.filters)
+        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(self.filters[-1], self.units[-1])
+        return nn.Sequential(*stem, *blocks, *head)
+
+
+class CharacterLSTM(Workload):
+    """Predicts the character after a run of them. `units` are the embedding, each LSTM, and the alphabet."""
+
+    peers = ("pfl",)
+
+    def rows(self, rng, count):
+        text = rng.integers(self.units[-1], size=(count, self.row_shape[0] + 1), dtype=np.int32)
+        return text[:, :-1], text[:, -1]
+
+    def keras_net(self, keras):
+        embedding, *hidden, alphabet = self.units
+        layers = [keras.Input(self.row_shape, dtype="int32"), keras.layers.Embedding(alphabet, embedding)]
+        layers += [keras.layers.LSTM(units, return_sequences=True) for units in hidden[:-1]]
+        return keras.Sequential([*layers, keras.layers.LSTM(hidden[-1]), keras.layers.Dense(alphabet)])
+
+    def torch_net(self, nn):
+        embedding, *hidden, alphabet = self.units
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embedding = nn.Embedding(alphabet, embedding)
+                self.lstm = nn.LSTM(embedding, hidden[0], len(hidden), batch_first=True)
+                self.head = nn.Linear(hidden[0], alphabet)
+
+            def forward(self, x):
+                return self.head(self.lstm(self.embedding(x.long()))[0][:, -1])
+
+        return Net()
+
+
 WORKLOADS = {
     "linear": Workload((100,) * 100, (784,), (10,), epochs=5),
     "mlp": Workload((100,) * 50, (784,), (200, 200, 10)),
     "uneven": Workload(tuple(np.geomspace(5, 500, 50).round().astype(int).tolist()), (784,), (200, 200, 10)),
     "cnn": Workload((100,) * 10, (28, 28, 1), (512, 10), filters=(32, 64)),
     "fraud": Workload((8192,) * 4, (29,), (256, 256, 256, 2), dropout=0.5, epochs=2, batch_size=2048),
+    "resnet": ResNet((100,) * 10, (32, 32, 3), (10,), filters=(16, 32, 64)),
+    "lstm": CharacterLSTM((40,) * 6, (80,), (8, 256, 256, 80)),
 }
 
 
