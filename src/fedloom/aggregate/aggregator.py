@@ -82,6 +82,17 @@ class Aggregator(ABC):
         """Whether it reports a privacy guarantee, which the rest of the simulation must not break."""
         return False
 
+    @property
+    def merges(self) -> bool:
+        """Whether a cluster's workers may `encode` and `reduce` their own clients, and send a total each.
+
+        Otherwise they send every reply, and all of the aggregator runs in the user's process. A user's class
+        has to define `merge` itself: one that it inherits knows nothing of what else it has changed.
+        """
+        kind = type(self)
+        is_own = "merge" in vars(kind) or kind.__module__.startswith("fedloom.")
+        return is_own and kind.merge is not Aggregator.merge
+
     def check(self, cohort: Cohort) -> None:  # noqa: B027
         """Raise a `SettingError` if it cannot serve such a cohort. Called before any training."""
 
@@ -96,6 +107,10 @@ class Aggregator(ABC):
     @abstractmethod
     def reduce(self, total: Any, message: Any) -> Any:
         """Fold one more message into `total`, which is None at first and may be changed in place."""
+
+    def merge(self, total: Any, other: Any) -> Any:
+        """The total of two groups of clients, from the total of each. `total` may be changed in place."""
+        raise NotImplementedError
 
     @abstractmethod
     def finish(self, total: Any, turn: Turn) -> Aggregate | None:

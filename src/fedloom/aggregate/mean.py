@@ -20,6 +20,14 @@ class Mean(Aggregator):
             total[name] = Channel(sums, weights + weight)
         return total
 
+    def merge(self, total: Reply, other: Reply) -> Reply:
+        for name, (value, weight) in other.items():
+            sums, weights = total[name]
+            for key, array in value.items():
+                sums[key] += array
+            total[name] = Channel(sums, weights + weight)
+        return total
+
     def finish(self, total: Reply, turn: Turn) -> Aggregate:
         return Aggregate({name: _mean(channel) for name, channel in total.items()}, turn.state)
 

@@ -107,6 +107,9 @@ class DifferentialPrivacy(Aggregator):
         counts.update(message[1])
         return MEAN.reduce(sums, message[0]), counts
 
+    def merge(self, total: Any, other: Any) -> tuple[Reply, Counter[str]]:
+        return MEAN.merge(total[0], other[0]), total[1] + other[1]
+
     def idle(self, turn: Turn) -> Aggregate:
         # A model that stood still would tell that nobody came.
         zeros = {

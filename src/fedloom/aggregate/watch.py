@@ -36,6 +36,10 @@ class Watch(Wrapper):
             raise SettingError(f"Watch needs a function of one argument, not {self.function!r}.")
         super().__post_init__()
 
+    @property
+    def merges(self) -> bool:
+        return False  # The hook belongs in the user's process.
+
     def leak(self) -> None:
         return None
 

@@ -52,6 +52,10 @@ class Wrapper(Aggregator):
     def is_private(self) -> bool:
         return self.inner.is_private
 
+    @property
+    def merges(self) -> bool:
+        return super().merges and self.inner.merges
+
     def check(self, cohort: Cohort) -> None:
         self.inner.check(cohort)
 
@@ -67,6 +71,10 @@ class Wrapper(Aggregator):
         counts, inner = total or (Counter(), None)
         counts.update(message[0])
         return counts, self.inner.reduce(inner, message[1])
+
+    def merge(self, total: Any, other: Any) -> Any:
+        total[0].update(other[0])
+        return total[0], self.inner.merge(total[1], other[1])
 
     def finish(self, total: Any, turn: Turn) -> Aggregate | None:
         return self._around(self.inner.finish(total[1], _inward(turn)), total[0], turn)

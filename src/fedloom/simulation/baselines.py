@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from fedloom.algorithms import Algorithm
+from fedloom.augment.pipeline import Pipeline
 from fedloom.augment.schedule import schedule
 from fedloom.augment.steps import Adder, Step
 from fedloom.data.examples import Examples, count_rows
@@ -14,16 +14,18 @@ from fedloom.errors import SettingError, whole_number
 from fedloom.optim import Proximal
 from fedloom.simulation import grid
 from fedloom.simulation.client_table import ClientTable
+from fedloom.simulation.dispatch import Dispatch
 from fedloom.simulation.own_weights import OwnWeights, own_weights, trained
 from fedloom.simulation.per_client import client_table
 from fedloom.simulation.running import Run
+from fedloom.simulation.schedule import Schedules
 from fedloom.simulation.simulation import Simulation
 from fedloom.simulation.state import State
 from fedloom.simulation.tally import Tally
 from fedloom.simulation.unseen import classes_held
 from fedloom.trees import Tree
 
-_LOCAL_SETTINGS = ("batch_size", "epochs", "steps", "rate_scale", "shuffle", "seed", "workers")
+_SCHEDULED = ("batch_size", "epochs", "steps", "rate_scale", "shuffle")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,20 +130,23 @@ class _Trainer:
     """Rounds with no server, on the simulation's own engine and so on its compiled programs."""
 
     def __init__(self, sim: Simulation, start: State, settings: dict[str, Any]) -> None:
-        optimizer = sim.algorithm.client_optimizer
+        optimizer, model = sim.algorithm.client_optimizer, sim.model
         # With no server, there is nothing for FedProx's term to hold a model near.
-        plain = Algorithm(optimizer.optimizer if isinstance(optimizer, Proximal) else optimizer)
-        kept = {name: settings[name] for name in _LOCAL_SETTINGS}
-        self._sim = Simulation(
-            sim.model, sim.clients, plain, augment=_transforms(settings["augment"]), **kept
+        self._optimizer = optimizer.optimizer if isinstance(optimizer, Proximal) else optimizer
+        steps = _transforms(settings["augment"])
+        pipeline = Pipeline(steps, sim.seed, label=model.heads[0].target, inputs=model.input_columns)
+        schedules = Schedules(
+            **{name: settings[name] for name in _SCHEDULED}, match_steps=True, full_batch=False
         )
-        self._sim.binding = self._sim._dispatch.binding = sim.binding
-        self._start = start
+        self._dispatch = Dispatch(sim.binding, pipeline, schedules, sim.seed)
+        self._start = start.weights
 
     def train(self, name: str, rows: Examples, rounds: Iterable[int]) -> Tree:
-        weights = self._start.weights
+        dispatch, weights = self._dispatch, self._start
+        dispatch.meet(name, rows)
+        own = dispatch.schedules.of(name)
         for round in rounds:
-            weights = self._sim.fine_tune(replace(self._start, round=round, weights=weights), name, rows)
+            weights = weights | dispatch.train_alone(weights, rows, own, self._optimizer, name, round)
         return weights
 
 

@@ -31,22 +31,19 @@ class Dispatch:
     pipeline: Pipeline
     schedules: Schedules
     seed: int
+    first: tuple[str, Examples] | None = None
+    """A few of the first rows that it met, and whose they are."""
     _lock: threading.RLock = field(default_factory=threading.RLock)
-    _first: tuple[str, Examples] | None = None
     _trained: tuple[str, ...] = ()
 
     def meet(self, client_id: str, rows: Examples) -> None:
         """Check the model against these rows, if they are the first."""
         with self._lock:
-            if self._first is None and count_rows(rows):
+            if self.first is None and count_rows(rows):
                 if not self.binding.checked:
                     self.binding.check((f"client {quoted(client_id)}", rows))
-                self._first = client_id, copy(take(rows, slice(2)))
+                self.first = client_id, copy(take(rows, slice(2)))
                 self.pipeline.num_classes = self.binding.num_classes
-
-    @property
-    def has_met_rows(self) -> bool:
-        return self._first is not None
 
     def work(
         self, source: Mapping[Any, Any], cohort: Sequence[tuple[Any, str, Visit]], round: int
@@ -67,7 +64,7 @@ class Dispatch:
                     self.meet(client_id, rows := source.peek(client_id))
                     work = path.from_examples(relabelled(rows), schedule, client_id, round)
                 else:
-                    batches = self._read(source[key], client_id, schedule)
+                    batches = self.read(source[key], client_id, schedule)
                     work = path.from_batches(list(map(relabelled, batches)), schedule, client_id, round)
             yield client_id, work._replace(rate_scale=schedule.rate_scale, update_scale=visit.scale)
 
@@ -98,15 +95,16 @@ class Dispatch:
     def trained_names(self, optimizer: Optimizer) -> tuple[str, ...]:
         """The parameters and buffers. Only a step tells a buffer from a frozen weight, so one is taken."""
         if not self._trained:
-            if self._first is None:
+            if self.first is None:
                 raise DataError("The first round has no rows at all. Start with a client that has some.")
-            (client_id, rows), weights = self._first, self.binding.engine.initial_weights
+            (client_id, rows), weights = self.first, self.binding.engine.initial_weights
             one_step = Schedule(None, None, 1, match_steps=False, shuffle=False)
             plain = replace(self, pipeline=Pipeline((), self.seed))
             self._trained = tuple(plain.train_alone(weights, rows, one_step, optimizer, client_id, 0))
         return self._trained
 
-    def _read(self, given: Any, client_id: str, schedule: Schedule) -> list[Examples]:
+    def read(self, given: Any, client_id: str, schedule: Schedule) -> list[Examples]:
+        """As many of a client's ready-made batches as it will train on."""
         batches = read_batches(given, f"client {quoted(client_id)}", schedule.steps)
         self.meet(client_id, batches[0] if batches else {})
         if not (self.schedules.full_batch and batches):

@@ -2,12 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from fedloom.aggregate import Turn
 from fedloom.engines.engine import Batches, Engine, Job, Scores
 from fedloom.simulation.local import Work
+from fedloom.simulation.memory import Kept
 from fedloom.simulation.tally import Measures, Tally, measure
 from fedloom.trees import Nest
+
+
+class Brief(NamedTuple):
+    """What all the clients of a round are told."""
+
+    turn: Turn
+    broadcast: Nest
+    extras: Nest
+    """For the client optimizer."""
+    plain: bool
+    """Nothing looks at a single update, so the engine adds them up without handing them over."""
+
+
+class Receipt(NamedTuple):
+    """What is counted of a client whose update was accepted."""
+
+    client_id: str
+    vote: float
+    measures: list[Measures]
+    processed: int
+    synthetic: int
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -28,27 +52,33 @@ class Client(Job):
     work: Work
     memory: Nest
 
+    def receipt(self) -> Receipt:
+        work = self.work
+        return Receipt(
+            self.client_id, self.vote, self.record.measures, work.processed, work.synthetic, work.steps
+        )
+
 
 @dataclass
 class Fold:
     tally: Tally
+    clients: int
+    """How many took part, whether or not they count."""
     total: Any = None
     """The aggregator's."""
     votes: list[float] = field(default_factory=list)
     """Those that are not zero."""
-    memories: dict[str, Any] = field(default_factory=dict)
+    memories: dict[str, Kept] = field(default_factory=dict)
     rejected: list[str] = field(default_factory=list)
-    counts: dict[str, int] = field(
-        default_factory=lambda: {"processed": 0, "synthetic": 0, "steps": 0, "clients": 0}
-    )
+    counts: dict[str, int] = field(default_factory=lambda: {"processed": 0, "synthetic": 0, "steps": 0})
 
-    def accept(self, client: Client) -> None:
-        if client.vote:
-            self.votes.append(client.vote)
-        for measures in client.record.measures:
+    def accept(self, receipt: Receipt) -> None:
+        if receipt.vote:
+            self.votes.append(receipt.vote)
+        for measures in receipt.measures:
             self.tally.add(measures)
-        for name in ("processed", "synthetic", "steps"):
-            self.counts[name] += getattr(client.work, name)
+        for name in self.counts:
+            self.counts[name] += getattr(receipt, name)
 
     def metrics(self) -> dict[str, Any]:
-        return self.tally.result() | self.counts | {"rejected": self.rejected}
+        return self.tally.result() | self.counts | {"clients": self.clients, "rejected": self.rejected}

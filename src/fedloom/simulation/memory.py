@@ -80,8 +80,41 @@ class Kept:
             return map_leaves(load, self._nest)
 
 
+class _Shelves:
+    """An immutable dict. A changed copy shares nearly all of it, so its cost does not grow with the population."""
+
+    _FAN = 256
+
+    def __init__(self) -> None:
+        self._racks: dict[int, dict[int, dict[str, Kept]]] = {}
+        self.count = 0
+
+    def get(self, client_id: str) -> Kept | None:
+        rack, shelf = self._place(client_id)
+        return self._racks.get(rack, {}).get(shelf, {}).get(client_id)
+
+    def updated(self, changes: Iterable[tuple[str, Kept]]) -> "_Shelves":
+        new = _Shelves()
+        new._racks, new.count = dict(self._racks), self.count
+        for client_id, kept in changes:
+            rack, shelf = self._place(client_id)
+            if new._racks.get(rack) is self._racks.get(rack):
+                new._racks[rack] = dict(self._racks.get(rack, {}))
+            held = new._racks[rack].get(shelf, {})
+            new._racks[rack][shelf] = held | {client_id: kept}
+            new.count += client_id not in held
+        return new
+
+    def ids(self) -> list[str]:
+        """Sorted, since hashes differ from one process to the next."""
+        return sorted(key for rack in self._racks.values() for shelf in rack.values() for key in shelf)
+
+    def _place(self, client_id: str) -> tuple[int, int]:
+        return divmod(hash(client_id) % self._FAN**2, self._FAN)
+
+
 class Memory(Mapping[str, Nest]):
-    """An immutable mapping from a client's id to what it keeps. The arrays that come back are read-only.
+    """An immutable mapping from a client's id to what it keeps, sorted by id. Its arrays are read-only.
 
     Beyond `budget` bytes, arrays go to files in the temporary folder. A file lasts as long as some state
     needs it, so old states stay usable and a long run does not fill the disk.
@@ -93,7 +126,7 @@ class Memory(Mapping[str, Nest]):
         self._budget = whole_number("budget", budget, 0)
         self._room = _Room(self._budget)
         pairs = clients.items() if isinstance(clients, Mapping) else clients
-        self._kept = {client_id: self.keep(nest) for client_id, nest in pairs}
+        self._kept = _Shelves().updated((client_id, self.keep(nest)) for client_id, nest in pairs)
 
     def keep(self, nest: Nest) -> Kept:
         """Put `nest` away for a later `updated`, so that a large cohort's memory is never all in RAM."""
@@ -105,18 +138,18 @@ class Memory(Mapping[str, Nest]):
             return self
         new = Memory(budget=self._budget)
         new._room = self._room
-        new._kept = self._kept | {
-            client_id: change if isinstance(change, Kept) else self.keep(change)
+        new._kept = self._kept.updated(
+            (client_id, change if isinstance(change, Kept) else self.keep(change))
             for client_id, change in changes.items()
-        }
+        )
         return new
 
     def stamp(self, client_id: str) -> str:
         """Text that changes whenever this client's memory does, and is never used twice."""
-        return self._kept[client_id].stamp
+        return self._of(client_id).stamp
 
     def __getitem__(self, client_id: str) -> Nest:
-        kept = self._kept[client_id]
+        kept = self._of(client_id)
         try:
             return kept.read()
         except (OSError, ValueError) as error:
@@ -126,13 +159,13 @@ class Memory(Mapping[str, Nest]):
             ) from error
 
     def __contains__(self, client_id: object) -> bool:
-        return client_id in self._kept
+        return isinstance(client_id, str) and self._kept.get(client_id) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._kept)
+        return iter(self._kept.ids())
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return self._kept.count
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy must not point at files that the original will delete.
@@ -140,3 +173,8 @@ class Memory(Mapping[str, Nest]):
 
     def __repr__(self) -> str:
         return f"<Memory of {len(self):,} clients>"
+
+    def _of(self, client_id: str) -> Kept:
+        if (kept := self._kept.get(client_id)) is None:
+            raise KeyError(client_id)
+        return kept

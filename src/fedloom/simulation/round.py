@@ -1,4 +1,4 @@
-"""One round, top to bottom: `train_cohort`, then `finish_round`."""
+"""One round, top to bottom: `open_round`, `train_cohort`, `finish_round`. A cluster's workers run the second."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -12,43 +12,40 @@ from fedloom.algorithms import Algorithm, ClientResult, ClientStart, Turnout
 from fedloom.engines.engine import Change, Engine, Sum
 from fedloom.errors import warn
 from fedloom.simulation.blame import call, check_reply, pair
-from fedloom.simulation.fold import Client, Fold, Recorder
+from fedloom.simulation.fold import Brief, Client, Fold, Recorder
 from fedloom.simulation.local import Work
+from fedloom.simulation.memory import Memory
 from fedloom.simulation.state import State
-from fedloom.simulation.tally import Tally
 from fedloom.trees import is_finite
 
 
+def open_round(state: State, turn: Turn, algorithm: Algorithm, *, plain: bool) -> Brief:
+    """What the server sends out."""
+    broadcast = call(state.round, None, algorithm.server.broadcast, state.weights, state.server)
+    return Brief(turn, broadcast, algorithm.client_optimizer.extras(state.round), plain)
+
+
 def train_cohort(
-    state: State,
+    brief: Brief,
     cohort: Iterable[tuple[str, Work]],
-    turn: Turn,
+    memories: Memory,
+    fold: Fold,
     engine: Engine,
     algorithm: Algorithm,
     workers: int,
-    *,
-    plain: bool,
-) -> Fold:
-    """Train the clients and fold them in, in their own order, so that the result never depends on timing.
-
-    In a `plain` round nothing looks at a single update, so the engine adds them up without handing them over.
-    """
-    rule, aggregator, optimizer = algorithm.client, algorithm.aggregator, algorithm.client_optimizer
-    round, fold = state.round, Fold(Tally(engine))
-    broadcast = call(round, None, algorithm.server.broadcast, state.weights, state.server)
-    extras = optimizer.extras(round)
+) -> None:
+    """Train the clients and add them to `fold`, in their own order, so that the result never depends on timing."""
+    turn, broadcast, extras, plain = brief
+    round, rule, aggregator = turn.round, algorithm.client, algorithm.aggregator
 
     def clients() -> Iterator[Client]:
         for who, work in cohort:
-            fold.counts["clients"] += 1
             if work.steps:
-                memory = state.memory.get(who, {})
+                memory = memories.get(who, {})
                 weights, more = pair(round, who, rule.begin, broadcast, memory.get("client", {}))
                 own = extras | {"learning_rate": extras["learning_rate"] * work.rate_scale} | more
-                seed, vote = (
-                    seeds.integer(turn.seed, "dropout", round, who),
-                    algorithm.weight(work.examples, work.processed),
-                )
+                seed = seeds.integer(turn.seed, "dropout", round, who)
+                vote = algorithm.weight(work.examples, work.processed)
                 yield Client(who, weights, own, seed, work.batches, Recorder(engine), work, memory, vote=vote)
 
     def send(client: Client, change: Change) -> bool:
@@ -67,25 +64,24 @@ def train_cohort(
             message, encoded = pair(round, who, aggregator.encode, reply, encoded, who, turn)
             fold.total = call(round, who, aggregator.reduce, fold.total, message)
         if kept or encoded or memory:
-            fold.memories[who] = state.memory.keep({"client": kept, "aggregator": encoded})
+            fold.memories[who] = memories.keep({"client": kept, "aggregator": encoded})
         return True
 
     summed = Sum()
     if plain:
-        outcomes = engine.train_summed(clients(), optimizer, workers, summed)
+        outcomes = engine.train_summed(clients(), algorithm.client_optimizer, workers, summed)
     else:
-        trained = engine.train(clients(), optimizer, workers)
+        trained = engine.train(clients(), algorithm.client_optimizer, workers)
         outcomes = ((client, change.is_finite() and send(client, change)) for client, change in trained)
     for client, counts in outcomes:
         if counts:
-            fold.accept(client)
+            fold.accept(client.receipt())
         else:
             fold.rejected.append(client.client_id)
     if summed.change and fold.votes:
         # The mean's running total is a reply that holds the sums.
-        start = ClientStart(state.weights, extras)
+        start = rule.begin(broadcast, {})
         fold.total, _ = rule.end(ClientResult(*summed.change, sum(fold.votes), 0, broadcast, {}, start))
-    return fold
 
 
 def finish_round(state: State, fold: Fold, turn: Turn, algorithm: Algorithm) -> tuple[State, dict[str, Any]]:
@@ -93,7 +89,7 @@ def finish_round(state: State, fold: Fold, turn: Turn, algorithm: Algorithm) -> 
     round, aggregator, votes = state.round, algorithm.aggregator, fold.votes
     aggregate = call(round, None, aggregator.finish, fold.total, turn) if votes else aggregator.idle(turn)
     if not votes and (aggregate is None or fold.rejected):
-        _warn_of_no_update(round, moved=aggregate is not None, anyone=bool(fold.counts["clients"]))
+        _warn_of_no_update(round, moved=aggregate is not None, anyone=bool(fold.clients))
     if aggregate is None:
         return replace(state, round=round + 1), fold.metrics()
 
@@ -109,5 +105,4 @@ def finish_round(state: State, fold: Fold, turn: Turn, algorithm: Algorithm) -> 
 def _warn_of_no_update(round: int, *, moved: bool, anyone: bool) -> None:
     outcome = "added only noise to the model" if moved else "left the model as it was"
     cause = "Every client was empty or had a non-finite update: look for NaN in the data, or lower the learning rate"
-    message = f"Round {round} {outcome}. {cause if anyone else 'No client took part'}."
-    warn(message)
+    warn(f"Round {round} {outcome}. {cause if anyone else 'No client took part'}.")

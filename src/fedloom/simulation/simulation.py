@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from fedloom.aggregate import Cohort, Reply, Turn
 from fedloom.algorithms import Algorithm
@@ -13,24 +13,31 @@ from fedloom.augment.steps import Step
 from fedloom.data.examples import Examples, as_examples
 from fedloom.data.federation import Federation
 from fedloom.data.source import as_id
-from fedloom.engines.device import as_device
+from fedloom.engines.device import CPU, as_device
 from fedloom.engines.engine import Engine
 from fedloom.engines.model import Model
 from fedloom.engines.threads import usable_cores
 from fedloom.errors import DataError, SettingError, UnknownClientError, quoted, whole_number
+from fedloom.extras import require
 from fedloom.simulation import evaluation, per_client, running
 from fedloom.simulation.binding import Binding
 from fedloom.simulation.blame import call
 from fedloom.simulation.by_client import ByClient
+from fedloom.simulation.cluster import Ray
 from fedloom.simulation.conditions import Condition
 from fedloom.simulation.dispatch import Dispatch
+from fedloom.simulation.fold import Fold
 from fedloom.simulation.memory import Memory
 from fedloom.simulation.roster import Roster
-from fedloom.simulation.round import finish_round, train_cohort
+from fedloom.simulation.round import finish_round, open_round, train_cohort
 from fedloom.simulation.sampling import Choose, Poisson, Sampler, Uniform, as_sampler
 from fedloom.simulation.schedule import Schedules
 from fedloom.simulation.state import State, check_weights
+from fedloom.simulation.tally import Tally
 from fedloom.trees import Tree, count_bytes
+
+if TYPE_CHECKING:
+    from fedloom.simulation.cluster.crew import Crew
 
 
 class Simulation:
@@ -54,8 +61,14 @@ class Simulation:
             None is `Uniform()`, or `Poisson()` under differential privacy.
         conditions: What goes wrong with some clients, from `fl.conditions`.
         seed: Fixes the cohorts, the batches, dropout, augmentation, and a model function's weights.
-        workers: Clients that train side by side. None is one for each core.
+        workers: Clients that train side by side. None is one for each core. `fl.Ray(...)` is a cluster.
         device: Where they train: "cpu", "gpu", "gpu:1" and so on. None is where the model's framework would.
+
+    Attributes:
+        model: As it was given.
+        clients: Likewise.
+        algorithm: Likewise.
+        seed: Likewise.
     """
 
     def __init__(
@@ -75,7 +88,7 @@ class Simulation:
         sampler: Sampler | Choose | None = None,
         conditions: Sequence[Condition] = (),
         seed: int = 0,
-        workers: int | None = None,
+        workers: int | Ray | None = None,
         device: str | None = None,
     ) -> None:
         passed = dict(locals())
@@ -84,7 +97,7 @@ class Simulation:
         _expect("algorithm", algorithm, Algorithm, "fl.algorithms.fedavg(fl.optim.SGD(0.1))")
         self.model, self.clients, self.algorithm = model, clients, algorithm
         self.seed = whole_number("seed", seed, 0)
-        self.workers = usable_cores() if workers is None else whole_number("workers", workers)
+        self.workers = usable_cores() if isinstance(workers, Ray | None) else whole_number("workers", workers)
         self._settings = {name: passed[name] for name in passed if name not in ("self", "model", "clients")}
 
         if sampler is None:
@@ -100,17 +113,36 @@ class Simulation:
         if clients is not None:
             schedules.check_clients(clients)
             pipeline.check_clients(clients)
-        self.binding = Binding(model, self.seed, as_device(device))
+        place = as_device(device)
+        # A cluster's GPUs are its workers'. This process only evaluates.
+        self.binding = Binding(model, self.seed, CPU if place and isinstance(workers, Ray) else place)
         self._dispatch = Dispatch(self.binding, pipeline, schedules, self.seed)
+        self._crew: Crew | None = None
+        if isinstance(workers, Ray):
+            require("ray", "ray")
+            from fedloom.simulation.cluster import crew
+
+            self._crew = crew.Crew(workers, place, clients, algorithm, self._dispatch)
 
     @property
     def device(self) -> str:
         """The device that the clients train on, such as "cpu" or "gpu:0"."""
-        return str(self._engine().device)
+        return str(self._crew.device if self._crew else self._engine().device)
 
     def settings(self) -> dict[str, Any]:
         """Every argument but `model` and `clients`, as it was passed, with `workers` resolved."""
-        return self._settings | {"workers": self.workers}
+        return self._settings | {"workers": self._crew.settings() if self._crew else self.workers}
+
+    def close(self) -> None:
+        """Give back a cluster's actors now, and not when this is dropped. A later `step` starts them again."""
+        if self._crew:
+            self._crew.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def init(self) -> State:
         """The state before the first round. The model is checked here, on one real batch."""
@@ -139,9 +171,13 @@ class Simulation:
         if clients is not None:
             self.algorithm.check(self._sized(cohort))
         turn = Turn(self.seed, state.round, state.aggregator, cohort, partial(self._blank, state))
-        work = self._dispatch.work(source, present, state.round)
         plain = self.algorithm.is_plain and all(visit.scale == 1 for _, _, visit in present)
-        fold = train_cohort(state, work, turn, engine, self.algorithm, self.workers, plain=plain)
+        brief, fold = open_round(state, turn, self.algorithm, plain=plain), Fold(Tally(engine), len(present))
+        if self._crew:
+            self._crew.train(brief, source, present, state.memory, fold)
+        else:
+            work = self._dispatch.work(source, present, state.round)
+            train_cohort(brief, work, state.memory, fold, engine, self.algorithm, self.workers)
         state, metrics = finish_round(state, fold, turn, self.algorithm)
         return state, metrics | {"dropped": dropped} if self._settings["conditions"] else metrics
 
@@ -192,11 +228,11 @@ class Simulation:
         return engine
 
     def _engine(self) -> Engine:
-        if self.clients is not None and not self._dispatch.has_met_rows:
+        if self.clients is not None and self._dispatch.first is None:
             # The first cohort is read in any case.
             for client_id in chain(self.cohort(0), self.clients):
                 self._dispatch.meet(client_id, self.clients.peek(client_id))
-                if self._dispatch.has_met_rows:
+                if self._dispatch.first is not None:
                     break
             else:
                 raise DataError("Every client is empty, so there is nothing to train on.")

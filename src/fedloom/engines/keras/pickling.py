@@ -1,0 +1,46 @@
+"""Keras objects pickled attribute by attribute, to be called in another process.
+
+Keras's own pickles go through `get_config`, which many users' layers lack or fill in only in part.
+"""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils import tracking
+
+from fedloom.engines.keras.duplicate import _AFRESH
+
+_TRACKED = (tracking.TrackedList, tracking.TrackedDict, tracking.TrackedOrderedDict, tracking.TrackedSet)
+
+
+def reduced(value: object) -> tuple[Any, ...] | None:
+    """What `__reduce__` should give for a layer, model, loss or metric and their insides; else None."""
+    if isinstance(value, KerasSaveable):
+        state = {name: copy.copy(_AFRESH[name]) if name in _AFRESH else v for name, v in vars(value).items()}
+        return _blank, (type(value),), state, None, None, _restore
+    if isinstance(value, _TRACKED):
+        # Pickle would add the items first, through methods that need the attributes.
+        return type(value), (), (_plain_kind(value)(value), vars(value)), None, None, _refill
+    return None
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _restore(value: Any, state: dict[str, Any]) -> None:
+    vars(value).update(state)
+    if tracker := state.get("_tracker"):
+        tracker.stored_ids = {name: set(map(id, store)) for name, (_, store) in tracker.config.items()}
+
+
+def _refill(value: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    items, attributes = state
+    _plain_kind(value).__init__(value, items)
+    vars(value).update(attributes)
+
+
+def _plain_kind(value: object) -> Any:
+    return next(kind for kind in (list, OrderedDict, dict, set) if isinstance(value, kind))

@@ -1,0 +1,102 @@
+"""Python values on their way between processes: closures, networks and arrays."""
+
+import inspect
+import io
+import pickle
+import sys
+from collections.abc import Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+from ray import cloudpickle
+
+from fedloom.data.examples import Array
+from fedloom.errors import SettingError, name_of, quoted
+
+_SHARED_BYTES = 2**12
+
+
+class Parcel(NamedTuple):
+    """Made of arrays, which Ray's object store hands to every process of a machine without a copy."""
+
+    pickled: Array
+    shared: list[Array]
+
+    def open(self) -> Any:
+        return pickle.loads(self.pickled.data, buffers=self.shared)
+
+
+def pack(value: object, *, share: bool = False) -> Parcel:
+    """With `share`, arrays that are read-only in any case stay in the object store, and keep the parcel there."""
+    return _Pickler(share).pack(value)
+
+
+def pack_parts(parts: Mapping[str, object], value: object) -> Parcel:
+    """A shared parcel of `value`, or an error that names the one of its `parts` that cannot travel."""
+    try:
+        return pack(value, share=True)
+    except Exception:
+        for name, part in parts.items():
+            _check(name, part)
+        raise
+
+
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def __init__(self, share: bool) -> None:
+        self._file, self._shared = io.BytesIO(), list[Array]()
+        self.functions: list[FunctionType] = []
+        # Not a method: the cycle would hold a copy of everything until the next garbage collection.
+        shared = self._shared
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if not (share and (raw := buffer.raw()).readonly and raw.nbytes >= _SHARED_BYTES):
+                return True
+            shared.append(np.frombuffer(raw, np.uint8))
+            return False
+
+        super().__init__(self._file, protocol=5, buffer_callback=stays_inside)
+
+    def pack(self, value: object) -> Parcel:
+        self.dump(value)
+        return Parcel(np.frombuffer(self._file.getvalue(), np.uint8), self._shared)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            self.functions.append(value)
+        elif "keras" in sys.modules and not isinstance(value, np.ndarray):
+            from fedloom.engines.keras.pickling import reduced
+
+            if (found := reduced(value)) is not None:
+                return found
+        return super().reducer_override(value)
+
+
+def _check(name: str, part: object) -> None:
+    pickler = _Pickler(share=True)
+    try:
+        pickler.pack(part)
+    except Exception as error:
+        holder = next(filter(None, map(_blame, reversed(pickler.functions))), "")
+        raise SettingError(
+            f"{name} cannot be sent to Ray's workers{holder} ({type(error).__name__}: {error}). Open files, locks, "
+            "connections and running generators cannot leave a process: make them inside the function that "
+            "uses them."
+        ) from error
+
+
+def _blame(function: FunctionType) -> str:
+    """Which variable holds this function back, if one does."""
+    if _travels(function):
+        return ""
+    used = inspect.getclosurevars(function)
+    stuck = (name for name, value in {**used.globals, **used.nonlocals}.items() if not _travels(value))
+    return next((f": the function {name_of(function)} uses {quoted(name)}" for name in stuck), "")
+
+
+def _travels(value: object) -> bool:
+    try:
+        pack(value, share=True)
+    except Exception:
+        return False
+    return True
