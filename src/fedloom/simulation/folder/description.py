@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from fedloom.data.examples import Examples
 from fedloom.data.federation import Federation
-from fedloom.engines.engine import Engine
 from fedloom.errors import ModelError
+from fedloom.simulation.cluster import Ray
 from fedloom.simulation.evaluation import parts_of
 from fedloom.simulation.folder import fingerprints, networks, values
 from fedloom.simulation.folder.manifest import Manifest
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from fedloom.simulation.simulation import Simulation
 
 _LIBRARIES = ("numpy", "jax", "jaxlib", "keras", "torch", "tensorflow")
+_WHERE = ("device", "workers")
+"""The arguments that say where a run trains. They may change when it is resumed."""
 
 
 def describe_run(
@@ -33,8 +35,10 @@ def describe_run(
     kept: Manifest | None,
 ) -> Manifest:
     """`kept` is the folder's manifest so far, which says how many clients a fingerprint has to cover."""
-    defaults, given = values.defaults_of(type(simulation)), simulation.settings()
-    arguments = {name: (value, defaults.get(name)) for name, value in given.items() if name != "workers"}
+    # Where a subclass has another default, Simulation's own comes last and counts.
+    defaults = {name: v for kind in type(simulation).__mro__ for name, v in values.defaults_of(kind).items()}
+    given = simulation.settings()
+    arguments = {name: (value, defaults.get(name)) for name, value in given.items() if name not in _WHERE}
     arguments["evaluate_every"] = goal.evaluate_every, 1
     arguments["minimize"] = None if goal.maximize else goal.metric, "loss"
     arguments["maximize"] = goal.metric if goal.maximize else None, None
@@ -56,17 +60,15 @@ def describe_run(
         "settings": settings,
         "data": data,
         "start": {"weights": fingerprints.digest(start.weights), "repeatable": repeatable},
-        "environment": _environment(simulation.engine_of(start), given["workers"]),
+        "environment": _environment(simulation.device, given["workers"]),
     }
 
 
 def _model(simulation: "Simulation", start: State) -> dict[str, Any]:
     model, parameters = simulation.model, set(simulation.engine_of(start).parameters)
     defaults = values.defaults_of(type(model))
-    described = values.changed(
-        {name: (getattr(model, name), defaults[name]) for name in defaults.keys() - {"net"}}
-    )
-    described = {name: described[name] for name in defaults if name in described}
+    del defaults["net"]
+    described = values.changed({name: (getattr(model, name), default) for name, default in defaults.items()})
     # A network that cannot be copied is known by its weights' names and shapes alone.
     with suppress(ModelError):
         described["net"] = values.structure(
@@ -80,15 +82,16 @@ def _model(simulation: "Simulation", start: State) -> dict[str, Any]:
     return described
 
 
-def _environment(engine: Engine, workers: int) -> dict[str, Any]:
+def _environment(device: str, workers: int | Ray) -> dict[str, Any]:
     found = {"fedloom": _own_version(), "python": platform.python_version()}
     found |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
     if "keras" in sys.modules:
         found["keras_backend"] = sys.modules["keras"].backend.backend()
     return found | {
         "system": f"{platform.system()} {platform.machine()}",
-        "device": _device(engine),
-        "workers": workers,
+        "device": device,
+        # A cluster's address has no bearing on the result.
+        "workers": f"Ray({workers.actors}, cores={workers.cores})" if isinstance(workers, Ray) else workers,
     }
 
 
@@ -97,16 +100,3 @@ def _own_version() -> str:
         return metadata.version("fedloom")
     except metadata.PackageNotFoundError:
         return "unknown"
-
-
-def _device(engine: Engine) -> str:
-    """Only the engine's own framework is asked, since asking another would have it claim the GPU."""
-    framework = type(engine).__module__.removeprefix("fedloom.engines.").partition(".")[0]
-    library = sys.modules.get(framework)
-    if library is not None and framework == "jax":
-        return str(library.devices()[0].device_kind)
-    if library is not None and framework == "torch" and library.cuda.is_initialized():
-        return str(library.cuda.get_device_name())
-    if library is not None and framework == "tensorflow" and library.config.get_visible_devices("GPU"):
-        return "gpu"
-    return "cpu"

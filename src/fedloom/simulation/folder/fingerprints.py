@@ -12,7 +12,7 @@ import numpy as np
 from fedloom.data.examples import Examples, count_rows
 from fedloom.data.federation import Federation
 
-_FEWEST_CLIENTS = 8
+FEWEST_CLIENTS = 8
 _MOST_CLIENTS = 4096
 _SECONDS = 1.0
 _BYTES_AT_ONCE = 2**24
@@ -41,7 +41,7 @@ def of_federation(federation: Federation, read: int | None) -> dict[str, Any]:
         digests.append(digest(examples))
         if count_rows(examples):
             columns, rows = columns or _columns(examples), rows + count_rows(examples)
-        if read is None and len(digests) >= _FEWEST_CLIENTS and time.monotonic() > deadline:
+        if read is None and len(digests) >= FEWEST_CLIENTS and time.monotonic() > deadline:
             break
     return {
         "count": len(ids),

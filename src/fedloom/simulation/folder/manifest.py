@@ -36,7 +36,8 @@ def read(folder: Path) -> Manifest | None:
             check_version(manifest["version"], path)
         if all(isinstance(manifest.get(name), kind) for name, kind in _FIELDS.items()):
             return manifest
-    elif LOCK not in names:
+    # Windows removes the lock's file when it is let go.
+    elif LOCK not in names and not any(folder.glob("checkpoints/round-*.json")):
         raise DataError(
             f"{quoted(folder)} holds other files and is not a fedloom run, so nothing was written. "
             "Give each run a new or empty folder."

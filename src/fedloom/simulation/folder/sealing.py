@@ -27,7 +27,7 @@ def checksum(contents: Any) -> str:
 
 def check_version(version: Any, path: Path) -> None:
     if version > VERSION:
-        raise DataError(f"{quoted(path)} was written by a newer fedloom. Upgrade: pip install -U fedloom")
+        raise DataError(f"{quoted(path)} was written by a newer fedloom. Upgrade fedloom to read it.")
 
 
 def seal(contents: dict[str, Any]) -> str:

@@ -10,18 +10,17 @@ import inspect
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from fedloom.simulation.folder import code, networks
+from fedloom.aggregate.function import Function
+from fedloom.algorithms import Algorithm
+from fedloom.simulation.folder import code, networks, spelling
 from fedloom.simulation.folder.fingerprints import digest
-
-RENAMED: dict[str, str] = {}
-"""When one of fedloom's classes or functions is renamed: its new name, and the one that folders know."""
 
 _LONGEST_LIST = 64
 _DEEPEST = 32
@@ -66,8 +65,12 @@ def defaults_of(kind: type) -> dict[str, Any]:
     """A class's arguments with their defaults, and `inspect.Parameter.empty` for those that have none."""
     if dataclasses.is_dataclass(kind):
         return {each.name: _default(each) for each in dataclasses.fields(kind) if each.init and each.compare}
+    return _parameters(kind.__init__, skip=1)  # type: ignore[misc]
+
+
+def _parameters(function: Callable[..., Any], skip: int = 0) -> dict[str, Any]:
     try:
-        parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]  # type: ignore[misc]
+        parameters = list(inspect.signature(function).parameters.values())[skip:]
     except (TypeError, ValueError):
         return {}
     return {p.name: p.default for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
@@ -77,6 +80,14 @@ def _compound(value: Any, within: tuple[int, ...]) -> Any:
     if networks.is_network(value):
         weights = networks.weights_of(value)
         return structure(value, within) | ({"weights": digest(weights)} if weights else {})
+    if type(value) is Algorithm and (call := spelling.public_call(value)):
+        function, given = call
+        defaults = _parameters(function)
+        return _named(function) | changed({name: (given[name], defaults[name]) for name in given}, within)
+    if (contents := spelling.contents(value)) is not None:
+        return _named(type(value)) | contents
+    if type(value) is Function:
+        return describe(value.function, within)
     if isinstance(value, list | tuple | set | frozenset | range):
         items = [describe(item, within) for item in value]
         items = sorted(items, key=json.dumps) if isinstance(value, set | frozenset) else items
@@ -120,5 +131,5 @@ def _name(thing: Any) -> str:
     """Without the parts that a library is free to change, and without `__main__`."""
     modules, name = str(getattr(thing, "__module__", None) or "").split("."), thing.__qualname__
     if modules[0] == "fedloom":
-        return f"fedloom.{RENAMED.get(name, name).lstrip('_')}"
+        return f"fedloom.{name}"
     return ".".join([*takewhile(lambda part: part not in ("", "src") and part[0] != "_", modules), name])
