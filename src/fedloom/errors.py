@@ -6,6 +6,7 @@ import numbers
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PureWindowsPath
 
 
 class FedloomError(Exception):
@@ -50,7 +51,8 @@ def warn(message: str) -> None:
 
 def quoted(text: object) -> str:
     """Text in double quotes, with control characters escaped so that it is safe in a terminal."""
-    escaped = json.dumps(str(text), ensure_ascii=False)
+    # A Windows path cannot hold a quote, and has to be shown as the user would type it.
+    escaped = f'"{text}"' if isinstance(text, PureWindowsPath) else json.dumps(str(text), ensure_ascii=False)
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in escaped)
 
 
@@ -60,13 +62,18 @@ def name_of(function: object) -> str:
 
 
 @contextmanager
-def user_code(where: str) -> Iterator[None]:
-    """Turn an exception from the user's code into a `UserCodeError` that begins with `where`."""
+def user_code(where: str, *, or_ours: bool = False) -> Iterator[None]:
+    """Turn an exception from the user's code into a `UserCodeError` that begins with `where`.
+
+    With `or_ours` the code may be fedloom's own, so a `FedloomError` keeps its kind.
+    """
     try:
         yield
     except UserCodeError:
         raise
     except Exception as error:
+        if or_ours and isinstance(error, FedloomError):
+            raise type(error)(f"{where}: {error}") from error.__cause__
         raise UserCodeError(f"{where} raised {type(error).__name__}: {error}") from error
 
 

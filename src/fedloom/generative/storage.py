@@ -56,7 +56,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Array]]]:
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DataError(damaged) from error
     if newer:
-        raise DataError(f"{quoted(path)} was saved by a newer fedloom. Upgrade: pip install -U fedloom")
+        raise DataError(f"{quoted(path)} was saved by a newer fedloom. Upgrade fedloom to read it.")
     if not intact:
         raise DataError(damaged)
     groups: dict[str, dict[str, Array]] = {}
