@@ -78,7 +78,7 @@ def test_keras_layers_that_would_be_wrong_in_silence():
 def test_keras_is_refused_where_it_could_hang(monkeypatch):
     import keras
 
-    monkeypatch.setattr("fedloom.augment.processes._IMPORTED_BY", -1)
+    monkeypatch.setattr("fedloom.processes._IMPORTED_BY", -1)
     with pytest.raises(fl.FedloomError, match="spawn"):
         run(keras.layers.RandomFlip())
 

@@ -11,13 +11,12 @@ import numpy as np
 
 from fedloom import seeds
 from fedloom.augment.chain import Chain
-from fedloom.augment.checks import running
-from fedloom.augment.processes import ProcessLock, loader_seed
 from fedloom.augment.schedule import Scheduled, schedule
 from fedloom.augment.steps import Adder, Context, Step
 from fedloom.augment.transforms.layout import check_layout, is_one_image
 from fedloom.data.examples import Array, as_examples
-from fedloom.errors import DataError, SettingError, whole_number
+from fedloom.errors import DataError, SettingError, user_code, whole_number
+from fedloom.processes import ProcessLock, loader_seed
 
 _COMPILED_SHAPES = 4
 """Images of any further shape go through NumPy, so a stream of odd sizes costs no compiling and no memory."""
@@ -72,7 +71,7 @@ class Augmenter:
 
         With `labels`, it returns the pair `(images, labels)`.
         """
-        with running("Augmenter"):
+        with user_code("Augmenter", or_ours=True):
             values = np.array(_to_array(images), order="C")
             single = values.dtype != object and is_one_image(values.shape, self.layout)
         rows = {self._column: values} | ({} if labels is None else {"y": np.array(_to_array(labels))})

@@ -6,13 +6,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from fedloom.augment.checks import check_transformed, running, warn_if_normalised
+from fedloom.augment.checks import check_transformed, warn_if_normalised
 from fedloom.augment.schedule import Scheduled
 from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import BuiltIn, Lengths
 from fedloom.augment.transforms.geometry import Geometric, fuses, move
 from fedloom.data.examples import Examples, concatenate, copy, count_rows, take
-from fedloom.errors import DataError
+from fedloom.errors import DataError, user_code
 
 
 class Chain:
@@ -49,10 +49,10 @@ class Chain:
             first, where = group[0], f"{place}: step {name}"
             contexts = [context_of(each) for each in group]
             if len(group) > 1:
-                with running(where):
+                with user_code(where, or_ours=True):
                     move([cast(Geometric, each.step) for each in group], rows, contexts, compiled)
             elif isinstance(first.step, BuiltIn):
-                with running(where):
+                with user_code(where, or_ours=True):
                     first.step.run(rows, lengths, contexts[0], compiled)
             else:
                 before, rows = rows, self._each_batch(first, rows, lengths, contexts[0], where)
@@ -70,7 +70,7 @@ class Chain:
             if length:
                 batch = take(rows, slice(end - length, end))
                 with self._turn:
-                    with running(where):
+                    with user_code(where, or_ours=True):
                         result = each.step(copy(batch), context)
                     # Copied, because a step may answer in a buffer that it uses again.
                     done.append(copy(check_transformed(result, batch, context, where)))

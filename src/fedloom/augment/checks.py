@@ -1,32 +1,17 @@
 """What a step returns is checked before anything trains on it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import numpy as np
 
 from fedloom.augment.steps import Context
 from fedloom.data.examples import SYNTHETIC, Array, Examples, as_examples, count_rows, take
-from fedloom.errors import DataError, FedloomError, UserCodeError, quoted, user_code, warn
+from fedloom.errors import DataError, quoted, user_code, warn
 
 _PREPROCESS = (
     "If it resizes, casts or normalises, move that to fl.Model(preprocess=...), "
     "so that evaluation gets it too."
 )
-
-
-@contextmanager
-def running(where: str) -> Iterator[None]:
-    """Begin any error with `where`. Ours keep their kind; any other becomes a `UserCodeError`."""
-    try:
-        yield
-    except UserCodeError:
-        raise
-    except FedloomError as error:
-        raise type(error)(f"{where}: {error}") from error.__cause__
-    except Exception:
-        with user_code(where):
-            raise
 
 
 def check_added(result: object, given: Examples, context: Context, where: str) -> Examples:
@@ -87,7 +72,7 @@ def _columns(result: object, given: Examples, where: str) -> Examples:
         raise DataError(f"{where} returned None. It has to return a dict of columns: is a `return` missing?")
     if isinstance(result, Mapping):
         result = {name: column for name, column in result.items() if name != SYNTHETIC}
-    with running(where):
+    with user_code(where, or_ours=True):
         rows = as_examples(result, "its result")
     names = [name for name in given if name != SYNTHETIC]
     if rows.keys() != set(names):

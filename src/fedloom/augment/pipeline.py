@@ -6,12 +6,12 @@ import numpy as np
 
 from fedloom import seeds
 from fedloom.augment.chain import Chain
-from fedloom.augment.checks import check_added, running
+from fedloom.augment.checks import check_added
 from fedloom.augment.schedule import Scheduled, schedule
 from fedloom.augment.steps import Adder, Context
 from fedloom.augment.transforms.base import Lengths
 from fedloom.data.examples import SYNTHETIC, Examples, concatenate, copy, count_rows
-from fedloom.errors import DataError, SettingError, quoted, whole_number
+from fedloom.errors import DataError, SettingError, quoted, user_code, whole_number
 
 
 class Pipeline:
@@ -70,7 +70,7 @@ class Pipeline:
             if each.runs(client_id, round):
                 context = self._context(each, client_id, round)
                 where = f"{_place(client_id, round)}: step {each.name}"
-                with running(where):
+                with user_code(where, or_ours=True):
                     extra = each.step(copy(rows), context)
                 rows = concatenate([rows, check_added(extra, rows, context, where)])
         if self._fixed:

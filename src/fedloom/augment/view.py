@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from fedloom.augment.pipeline import Pipeline
-from fedloom.augment.processes import ProcessLock
 from fedloom.augment.steps import Step
 from fedloom.augment.transforms.base import BuiltIn
 from fedloom.augment.transforms.mixing import CutMix, MixUp
@@ -12,6 +11,7 @@ from fedloom.data.examples import Examples, copy, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.source import Source
 from fedloom.errors import SettingError, whole_number
+from fedloom.processes import ProcessLock
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -146,8 +146,11 @@ class ConditionalGAN:
 
     @cached_property
     def _network(self) -> Network:
-        weights, bounded = jax.device_put(self.weights), self.scaling.bounded
-        return Network(lambda noise, one_hot: generate(weights, noise, one_hot, bounded), "GAN")
+        return Network(partial(generate, jax.device_put(self.weights), bounded=self.scaling.bounded), "GAN")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The network holds a second copy of the weights, on this process's device.
+        return {part.name: getattr(self, part.name) for part in fields(self)}
 
     def to_keras(self) -> Any:
         """An image generator as a Keras model: `[normal noise, one-hot labels]` to floats in the pool's range."""

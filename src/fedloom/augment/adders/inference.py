@@ -3,13 +3,14 @@
 import inspect
 import sys
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedloom.augment.processes import SEEDING
 from fedloom.data.examples import Array
 from fedloom.errors import DataError, name_of, user_code
+from fedloom.global_generators import SEEDING, seeded_torch
 
 # Batches are padded to one of these sizes, so a network is compiled three times at most.
 BATCH_SIZES = (16, 64, 256)
@@ -67,23 +68,28 @@ class Network:
     """A Keras model, a torch module or a function, called on NumPy arrays in inference mode."""
 
     def __init__(self, network: Any, role: str) -> None:
-        self._what = f"The {role} {name_of(network)}"
-        self._forward: Forward
-        if is_keras(network):
-            self._forward = _keras_forward(network)
-        elif is_torch(network):
-            self._forward = lambda inputs, rng: _call_torch(network, inputs, rng)
-        else:
-            self._forward = lambda inputs, rng: network(*inputs)
+        self._network, self._role = network, role
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A compiled function stays behind, and is made again on the first call.
+        return Network, (self._network, self._role)
+
+    @cached_property
+    def _forward(self) -> Forward:
+        if is_keras(self._network):
+            return _keras_forward(self._network)
+        if is_torch(self._network):
+            return partial(_call_torch, self._network)
+        return lambda inputs, rng: self._network(*inputs)
 
     def __call__(self, inputs: list[Array], rng: np.random.Generator) -> Array:
-        total, parts = len(inputs[0]), []
+        total, parts, what = len(inputs[0]), [], f"The {self._role} {name_of(self._network)}"
         for start in range(0, total, BATCH_SIZES[-1]):
             rows = np.arange(start, min(start + BATCH_SIZES[-1], total))
             padded = np.resize(rows, next(size for size in BATCH_SIZES if size >= len(rows)))
-            with user_code(self._what):
+            with user_code(what):
                 output = self._forward([values[padded] for values in inputs], rng)
-            parts.append(as_rows(output, len(padded), self._what)[: len(rows)].copy())
+            parts.append(as_rows(output, len(padded), what)[: len(rows)].copy())
         return np.concatenate(parts)
 
 
@@ -142,10 +148,8 @@ def _call_torch(module: Any, inputs: list[Array], rng: np.random.Generator) -> A
     tensors = [tensor if tensor.dtype == torch.int64 else tensor.to(weight.dtype) for tensor in tensors]
     flags = [(part, part.training) for part in module.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    devices = [weight.device.index] if weight.is_cuda else []
-    with SEEDING, torch.no_grad(), torch.random.fork_rng(devices=devices):
-        for source in (torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)):
-            source.manual_seed(int(rng.integers(2**31)))
+    gpus = [weight.device.index] if weight.is_cuda else []
+    with SEEDING, torch.no_grad(), seeded_torch(int(rng.integers(2**31)), gpus):
         try:
             return module.eval()(*tensors)
         finally:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.augment.processes import is_forked
 from fedloom.data.examples import Array
+from fedloom.processes import is_forked
 
 _ROWS = (1, 8, 32, 128)
 """Every batch is cut and padded to these, so an image shape costs four compilations at most."""

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.augment.processes import is_forked
 from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import column_name
 from fedloom.augment.transforms.layout import is_flat_image, to_channels_last
 from fedloom.data.examples import Array, Examples
 from fedloom.errors import DataError, SettingError
+from fedloom.global_generators import keras_generator
+from fedloom.processes import is_forked
 
 
 @dataclass(frozen=True)
@@ -64,19 +65,13 @@ class KerasLayer:
 def _seeded(layer: Any, rng: np.random.Generator) -> Iterator[None]:
     """The layer reads our seeds, and what it writes is thrown away. Other threads see none of this."""
     import keras
-    from keras.src.backend.common import global_state
 
     states = [variable for variable in layer.variables if variable.name == "seed_generator_state"]
     seeds = [(state, rng.integers(2**31, size=2).astype(state.dtype)) for state in states]
     # Code that passes no seed draws from this generator, which would stand still inside the scope.
-    key = "global_seed_generator"
-    previous = global_state.get_global_attribute(key)
-    global_state.set_global_attribute(key, keras.random.SeedGenerator(int(rng.integers(2**31)), name=key))
-    try:
-        with keras.StatelessScope(seeds):
-            yield
-    finally:
-        global_state.set_global_attribute(key, previous)
+    unseeded = keras.random.SeedGenerator(int(rng.integers(2**31)), name="global_seed_generator")
+    with keras_generator(unseeded), keras.StatelessScope(seeds):
+        yield
 
 
 def _parts(layer: Any) -> list[Any]:

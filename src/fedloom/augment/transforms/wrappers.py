@@ -1,15 +1,13 @@
 """Anyone's code as a transform, drawing from the run's seed."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from fedloom.augment.processes import SEEDING
 from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import column_name
 from fedloom.augment.transforms.keras_layer import KerasLayer
@@ -21,6 +19,7 @@ from fedloom.augment.transforms.layout import (
 )
 from fedloom.data.examples import SYNTHETIC, Array, Examples, count_rows
 from fedloom.errors import DataError, SettingError, quoted
+from fedloom.global_generators import SEEDING, seeded_python
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,8 @@ class Torchvision:
 
         name = column_name(batch, self.column, context)
         generator = torch.Generator().manual_seed(int(context.rng.integers(2**63)))
-        with SEEDING, _python_random(context.rng), _own_generator_mode()(generator):
+        # The first API's RandomChoice and RandomOrder draw from Python's generator.
+        with SEEDING, seeded_python(context.rng.bytes(8)), _own_generator_mode()(generator):
             return batch | {name: _each_image(batch, name, self.layout, change)}
 
 
@@ -150,17 +150,6 @@ def _stack(rows: list[Any], name: str, batch: Examples) -> Array:
             "transform keeps the shape. Resize in fl.Model(preprocess=...), so that evaluation gets it too."
         )
     return np.stack(rows)
-
-
-@contextmanager
-def _python_random(rng: np.random.Generator) -> Iterator[None]:
-    """The first API's RandomChoice and RandomOrder draw from Python's generator, and take no other."""
-    state = random.getstate()
-    random.seed(rng.bytes(8))
-    try:
-        yield
-    finally:
-        random.setstate(state)
 
 
 @cache

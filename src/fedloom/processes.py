@@ -39,7 +39,3 @@ class ProcessLock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLock, ()
-
-
-SEEDING = ProcessLock()
-"""Held while a generator that other threads can reach, such as a library's global one, has our seed."""
