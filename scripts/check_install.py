@@ -25,7 +25,7 @@ def call(*command):
 
 def build_wheel(clone, use_uv):
     """By way of the sdist, so that both are tried. The wheel must hold the package's files and no others."""
-    call(sys.executable, "-m", "build", "--quiet", "--installer", "uv" if use_uv else "pip", clone)
+    call(sys.executable, "-m", "build", "-qq", "--installer", "uv" if use_uv else "pip", clone)
     (wheel,) = clone.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}

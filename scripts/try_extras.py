@@ -41,7 +41,8 @@ def try_tensorflow():
 
 
 def try_ray():
-    import ray  # noqa: F401
+    on_ray, here = train(workers=fl.Ray(1)), train(workers=1)
+    assert math.isclose(on_ray[-1]["test_loss"], here[-1]["test_loss"], rel_tol=1e-3)
 
 
 def try_privacy():
