@@ -37,7 +37,7 @@ def landing(path: Path) -> Iterator[Path]:
         yield partial
         atomic.sync(partial)
         try:
-            partial.replace(path)
+            atomic.replace(partial, path)
         except PermissionError:
             # On Windows: another process has landed the same file, and has it open.
             if not path.exists():
