@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -61,6 +62,13 @@ def test_a_cohort_comes_back_without_its_rows_being_written(tmp_path, kind):
     assert fl.load(tmp_path / "cohort").pooled()["x"].ravel().tolist() == [0, 1]
     cohort.select([]).save(tmp_path / "cohort", reference=True)
     assert len(fl.load(tmp_path / "cohort")) == 0
+
+
+@pytest.mark.parametrize("kind", ["files", "tfrecord", "sqlite", "json", "h5"])
+def test_version_1_still_opens(tmp_path, kind):
+    """`make` wrote the fixtures' sources. Every release must open them: never write them again."""
+    cohort = Path(__file__).parents[1] / "fixtures" / "store_v1" / "references" / kind
+    assert_same(fl.load(cohort), make(kind, tmp_path).select(["c"]))
 
 
 @each_kind
