@@ -23,6 +23,14 @@ def test_it_is_fashion_mnist():
     assert np.mean(nearest == test["y"]) > 0.6
 
 
+def test_the_class_names_fit_the_pictures():
+    train, _ = fl.datasets.fashion_mnist_sample()
+    names = fl.datasets.FASHION_MNIST_CLASSES
+    means = {name: train["x"][train["y"] == label].mean(axis=0) for label, name in enumerate(names)}
+    assert min(names, key=lambda name: means[name].sum(axis=0).clip(max=1).sum()) == "Trouser"
+    assert min(names, key=lambda name: means[name].sum(axis=1).clip(max=1).sum()) == "Sneaker"
+
+
 def test_it_is_small_and_ships_with_its_notice():
     folder = files("fedloom.datasets")
     assert len((folder / "fashion_mnist_sample.npz").read_bytes()) < 5_000_000

@@ -1,7 +1,15 @@
 """Named data sets. Each function gives `(train, test)`."""
 
 from fedloom.datasets.named import cifar100, emnist, fashion_mnist, shakespeare
-from fedloom.datasets.sample import fashion_mnist_sample
+from fedloom.datasets.sample import FASHION_MNIST_CLASSES, fashion_mnist_sample
 from fedloom.datasets.synthetic import synthetic
 
-__all__ = ["cifar100", "emnist", "fashion_mnist", "fashion_mnist_sample", "shakespeare", "synthetic"]
+__all__ = [
+    "FASHION_MNIST_CLASSES",
+    "cifar100",
+    "emnist",
+    "fashion_mnist",
+    "fashion_mnist_sample",
+    "shakespeare",
+    "synthetic",
+]

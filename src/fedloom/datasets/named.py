@@ -112,7 +112,7 @@ def shakespeare(cache_dir: Folder = None) -> tuple[Federation, Federation]:
 def fashion_mnist(cache_dir: Folder = None) -> tuple[Examples, Examples]:
     """All of Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), to deal out with `from_arrays`.
 
-    `x` is uint8 `(n, 28, 28)` in 0..255, as published, and `y` is int32.
+    `x` is uint8 `(n, 28, 28)` in 0..255, as published, and `y` is int32. `FASHION_MNIST_CLASSES` names it.
     """
     home = cache.cache_folder() / "fashion-mnist" if cache_dir is None else Path(cache_dir).expanduser()
     keras = Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser() / "datasets" / "fashion-mnist"

@@ -6,6 +6,20 @@ import numpy as np
 
 from fedloom.data.examples import Examples
 
+FASHION_MNIST_CLASSES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
+"""What Fashion-MNIST's labels 0 to 9 stand for. Give it to `from_arrays` as `classes`."""
+
 
 def fashion_mnist_sample() -> tuple[Examples, Examples]:
     """8,000 training and 2,000 test images of Fashion-MNIST, balanced over its ten classes. Works offline.
