@@ -44,7 +44,7 @@ class Workload:
             x, y = x[rows].reshape(count, *self.row_shape) / 255, y[rows]
         else:
             x = rng.normal(size=(count, *self.row_shape))
-            y = x[:, 0] > 0
+            y = x.reshape(count, -1)[:, : self.units[-1]].argmax(1) if self.filters else x[:, 0] > 0
         return x.astype(np.float32), y
 
     def keras_net(self, keras):
