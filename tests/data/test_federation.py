@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
@@ -104,7 +105,7 @@ def test_an_unknown_client_is_named(clients):
         (([[1.0, 2]], 0), '"y" is one value'),
         (([[1.0, 2]], np.ma.array([1], mask=[True])), "masked"),
         ({0: [1]}, "Name columns with text"),
-        (None, "expected a dict of columns"),
+        (None, "`return` missing"),
     ],
 )
 def test_a_bad_client_is_named(bad, message, lazy):
@@ -286,3 +287,32 @@ def test_an_empty_client_stays_empty_under_a_function_that_needs_rows(clients):
     scaled = clients.map(lambda examples: {"x": examples["x"] / examples["x"].max()})
     assert scaled.select(["none", "b"]).sizes() == {"none": 0, "b": 3}
     assert scaled["none"]["x"].shape == (0, 2)
+
+
+def test_a_map_that_loses_the_marks_of_added_rows_is_warned_of():
+    marked = fl.from_clients({"a": rows(3) | {"synthetic": [False, False, True]}})
+    with pytest.warns(fl.FedloomWarning, match="now count as real"):
+        assert marked.map(lambda examples: (examples["x"], examples["y"])).describe().rows == 3
+    with warnings.catch_warnings(action="error"):
+        assert marked.map(lambda examples: {"x": examples["x"][~examples["synthetic"]]}).describe().rows == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda pair, classes: fl.from_clients({"0": pair}, classes=classes),
+        lambda pair, classes: fl.from_arrays(pair, fl.partition.Contiguous(1), classes=classes),
+        lambda pair, classes: fl.from_function(["0"], lambda _: pair, classes=classes),
+        lambda pair, classes: fl.from_dataset(list(zip(*pair, strict=True)), classes=classes),
+    ],
+)
+def test_text_labels_are_numbered_by_classes(make):
+    pair = [1.0, 2.0], ["cat", "ant"]
+    assert make(pair, ["dog", "cat", "ant"]).pooled()["y"].tolist() == [1, 2]
+    with pytest.raises(DataError, match='"ant" is not one of the classes'):
+        make(pair, ["dog", "cat"]).pooled()
+
+
+def test_x_and_y_as_two_arguments_are_named():
+    with pytest.raises(SettingError, match="as one pair"):
+        fl.from_arrays(np.zeros((4, 2)), np.zeros(4))

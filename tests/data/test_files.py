@@ -52,7 +52,7 @@ def test_patterns_lists_and_names(folder, monkeypatch):
         (load, ["cat"], '"dog" is not one of the classes'),
         (lambda path: (np.load(path), 2), ["cat", "dog"], "label 2 is not a place"),
         (lambda path: (np.load(path), [1, 2, 3]), None, '"x" has 2 rows but "y" has 3'),
-        (lambda path: None, None, "NoneType"),
+        (lambda path: None, None, "`return` missing"),
         (lambda path: 1 / 0, None, "raised ZeroDivisionError"),
     ],
 )

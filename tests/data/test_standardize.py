@@ -71,8 +71,15 @@ def test_data_that_does_not_fit_is_refused():
         ({"x": np.zeros(3)}, "Axis 0 counts the rows"),
         ({"pixels": np.eye(3)}, 'no column "x"'),
         ({"x": np.array(["a"], object)}, "needs numbers"),
+        (np.eye(3), 'pass {"x": array}'),
+        (dealt(np.eye(3)), r"clients\.map"),
     ]:
         with pytest.raises(DataError, match=message):
             scale(batch)
     with pytest.raises(DataError, match="no real rows"):
         fl.Standardize.fit(fl.from_clients({"a": {}}))
+
+
+def test_it_prints_briefly_however_many_features():
+    scale = fl.Standardize(np.arange(999) / 3, np.ones(999))
+    assert repr(scale).startswith("Standardize(mean=[0, 0.3333, 0.6667, 1, ...], std=[1, 1, 1, 1, ...], ")

@@ -236,3 +236,20 @@ def test_a_kept_column_groups_a_split(write):
     assert sorted(side.pooled()["x"].tolist() for side in sides) == [[[1], [3]], [[2], [4]]]
     with pytest.raises(fl.FedloomError, match="name is taken"):
         fl.from_table(path, "age", keep="y")
+
+
+def test_drop_leaves_columns_out_here_and_with_like(write):
+    path = write("when,a,b,y\n2020-01-01,1,2,0\n2020-01-02,3,4,1\n")
+    with pytest.raises(fl.FedloomError, match="drop="):
+        fl.from_table(path, label="y")
+    train = fl.from_table(path, label="y", drop=["When", -2])
+    assert train["all"]["x"].tolist() == [[1], [3]]
+    new = write("a,y\n5,0\n", "new.csv")
+    assert fl.from_table(new, like=train, drop="when")["all"]["x"].tolist() == [[5]]
+    for options, message in [
+        ({"drop": "A", "like": train}, 'with the feature "A"'),
+        ({"drop": "when", "features": "a"}, "only one of them"),
+        ({"drop": "whenn"}, 'no column "whenn".*Did you mean "when"'),
+    ]:
+        with pytest.raises(fl.FedloomError, match=message):
+            fl.from_table(path, label="y", **options)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.data.classes import class_name, holds_text, number_by
+from fedloom.data.classes import as_classes, class_name, holds_text
 from fedloom.data.examples import Array, Examples, as_examples, column_of, count_rows
 from fedloom.data.federation import Federation
 from fedloom.data.memory import from_arrays, from_clients
@@ -27,6 +27,7 @@ def from_dataset(
     *,
     x: str | None = None,
     y: str | None = None,
+    classes: Iterable[object] | None = None,
     batched: bool | None = None,
 ) -> Federation:
     """Read a dataset through once, into memory.
@@ -36,7 +37,9 @@ def from_dataset(
             or any iterable of examples: dicts, pairs `(x, y)` or arrays. `{id: dataset}` names clients.
         partition: Deals the rows out, by `seed`. Without it, one dataset is the client "all".
         x: The column to rename `x`, such as "image".
-        y: The column to rename `y`, such as "label". Text labels are numbered in sorted order.
+        y: The column to rename `y`, such as "label".
+        classes: The labels, in the order of their numbers. By default text labels are sorted, so give a
+            test set the training federation's `classes`.
         batched: Whether each element is a batch of examples. It is needed only where shapes leave a doubt.
     """
     is_many = isinstance(dataset, Mapping)
@@ -54,17 +57,21 @@ def from_dataset(
     if not any(map(count_rows, clients.values())):
         raise DataError("from_dataset: there are no examples. An iterator can be read only once.")
 
-    classes = _class_labels(datasets.values(), y or "y")
-    labelled = [examples for examples in clients.values() if "y" in examples and holds_text(examples["y"])]
-    if labelled:
-        classes = sorted({class_name(label) for examples in labelled for label in examples["y"].flat})
-        if "" in classes:
-            raise DataError("from_dataset: a label is empty. Give every example one, or drop those rows.")
-        for examples in labelled:
-            examples["y"] = number_by(classes, examples["y"], "from_dataset")
+    given, own = as_classes(classes), _class_labels(datasets.values(), y or "y")
+    if given and own and given != own:
+        raise SettingError(f"classes= differs from the dataset's own ClassLabel, {own}. Leave it out.")
+    names = given or own or _text_labels(clients.values())
     if partition is None:
-        return from_clients(clients, classes=classes)
-    return from_arrays(clients["all"], partition, seed, classes=classes)
+        return from_clients(clients, classes=names)
+    return from_arrays(clients["all"], partition, seed, classes=names)
+
+
+def _text_labels(clients: Iterable[Examples]) -> list[str] | None:
+    columns = [examples["y"] for examples in clients if "y" in examples and holds_text(examples["y"])]
+    names = sorted({class_name(label) for column in columns for label in column.flat})
+    if "" in names:
+        raise DataError("from_dataset: a label is empty. Give every example one, or drop those rows.")
+    return names or None
 
 
 def _class_labels(datasets: Iterable[Any], column: str) -> list[str] | None:

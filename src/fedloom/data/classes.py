@@ -1,11 +1,11 @@
 """Class names, and the numbers that stand for them."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from fedloom.data.examples import Array
+from fedloom.data.examples import Array, Examples
 from fedloom.errors import DataError, SettingError, quoted
 
 _Number = int | float | np.integer | np.floating
@@ -27,7 +27,7 @@ def class_values(classes: Iterable[object] | None) -> list[str | int] | None:
     """The user's `classes=` as distinct names or whole numbers, in a fixed order."""
     if classes is None:
         return None
-    if isinstance(classes, str | bytes) or not isinstance(classes, Iterable):
+    if isinstance(classes, str | bytes | Mapping) or not isinstance(classes, Iterable):
         raise SettingError(f'classes must list the labels, as in ["cat", "dog"], not {classes!r}.')
     values = list(map(_class_value, classes))
     if not values or len(set(map(str, values))) < len(values):
@@ -45,6 +45,13 @@ def as_classes(classes: Iterable[object] | None) -> list[str] | None:
 
 def holds_text(labels: Array) -> bool:
     return labels.dtype == object and any(isinstance(label, str | bytes) for label in labels.flat)
+
+
+def with_numbered_labels(examples: Examples, classes: Sequence[str] | None, where: str) -> Examples:
+    """The examples with any text in `y` as its places in `classes`, if there are any."""
+    if classes is None or "y" not in examples or not holds_text(examples["y"]):
+        return examples
+    return examples | {"y": number_by(classes, examples["y"], where)}
 
 
 def number_by(classes: Sequence[str | int], labels: Array, where: str) -> Array:

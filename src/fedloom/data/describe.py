@@ -25,6 +25,7 @@ class Description:
     sizes: dict[str, int]
     """Each client's real rows."""
     synthetic_rows: int
+    """The rows that adders made, which nothing else here counts."""
     columns: dict[str, str]
     """Each column's type and row shape."""
     labels: tuple[Any, ...]
@@ -36,6 +37,7 @@ class Description:
 
     @property
     def clients(self) -> int:
+        """How many there are, empty ones included."""
         return len(self.sizes)
 
     @property

@@ -19,6 +19,8 @@ SYNTHETIC = "synthetic"
 
 def as_examples(value: object, where: str) -> Examples:
     """A mapping of columns, or `(x, y)`, as checked examples. `where` begins any error message."""
+    if value is None:
+        raise DataError(f"{where}: expected a dict of columns, not None. Is a `return` missing?")
     if isinstance(value, tuple) and len(value) == 2:
         value = {"x": value[0], "y": value[1]}
     if not isinstance(value, Mapping):

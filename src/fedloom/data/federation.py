@@ -33,10 +33,12 @@ if TYPE_CHECKING:
 class Federation(Mapping[str, Examples]):
     """Clients by id. A client is read when it is asked for, and what comes back is the caller's own copy.
 
-    `classes` names the values of `y`, where they have names. `encoding` is how a table or an image folder
-    became columns, as JSON values, for `like=`. Views and saved copies keep both.
+    It is an immutable mapping, made by `from_arrays`, `from_table`, `load` and their like. It equals only
+    itself: comparing by value would read every client.
 
-    A federation equals only itself: comparing by value would read every client.
+    Attributes:
+        classes: The names of the values of `y`, where they have names. Views and saved copies keep them.
+        encoding: How a table or an image folder became columns, as JSON values, for `like=`. It is kept too.
     """
 
     def __init__(
@@ -113,7 +115,8 @@ class Federation(Mapping[str, Examples]):
     def map(self, fn: Callable[[Examples], object]) -> "Federation":
         """A view whose clients are `fn(examples)`, computed at each read. `fn` may write to its argument.
 
-        A client with no rows stays empty if `fn` fails on it.
+        `fn` returns every column that is wanted, as in `lambda rows: rows | {"y": rows["y"] > 0}`. A client
+        with no rows stays empty if `fn` fails on it.
         """
         check_function("fn", fn)
         return self._over(Mapped(self.source, fn))
@@ -205,12 +208,3 @@ class Federation(Mapping[str, Examples]):
                 "filter keeps or drops whole clients; to drop rows, use map."
             )
         return bool(verdict)
-
-
-def learned_by(like: Federation | None, kind: str, maker: str) -> Mapping[str, Any] | None:
-    """The encoding of the user's `like=`, which the function `maker` must have made."""
-    if like is None:
-        return None
-    if not isinstance(like, Federation) or not like.encoding or like.encoding.get("kind") != kind:
-        raise SettingError(f"like must be a federation that {maker} made, or a view or saved copy of one.")
-    return like.encoding

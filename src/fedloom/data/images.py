@@ -9,12 +9,14 @@ import numpy as np
 
 from fedloom.data.classes import class_name, number_by
 from fedloom.data.decoding import MAX_PIXELS, SUFFIXES, Form, decode, read_form
+from fedloom.data.encodings import Encoding, encoding_of
 from fedloom.data.examples import Array, Examples
-from fedloom.data.federation import Federation, learned_by
+from fedloom.data.federation import Federation
 from fedloom.data.labels import rows_by_code
 from fedloom.data.listing import PathLike, as_path, is_clutter, warn_of_skipped
 from fedloom.data.memory import from_arrays
 from fedloom.data.source import Ids, Source
+from fedloom.data.versions import VERSION
 from fedloom.errors import DataError, SettingError, quoted, warn, whole_number
 from fedloom.partition import Partitioner
 from fedloom.progress import progress
@@ -27,7 +29,7 @@ def from_image_folder(
     path: PathLike,
     partition: Partitioner | None = None,
     size: int | tuple[int, int] | None = None,
-    like: Federation | None = None,
+    like: Federation | Encoding | None = None,
     seed: int = 0,
 ) -> Federation:
     """Images as `x`, with channels last and at the files' bit depth, and their classes as `y`.
@@ -37,10 +39,10 @@ def from_image_folder(
             images alone, which are read in the order of their names and have no `y`.
         partition: Deals the images out, by `seed`. Without it, `class/image` is the one client "all".
         size: The side, or the (height, width), to stretch every image to. Mixed sizes need it.
-        like: The training federation, whose classes, size, channels and type are used again.
+        like: The training federation or its `encoding`, whose classes, size, channels and type are used again.
     """
     root = as_path(path).absolute()
-    learned = learned_by(like, "images", "from_image_folder")
+    learned = encoding_of(like, "images")
     wanted = _as_size(size)
     files = _find_images(root)
     folders = [file.relative_to(root).parts[:-1] for file in files]
@@ -69,7 +71,7 @@ def from_image_folder(
             f"The folders in {quoted(root)} are splits, not clients. Read each by itself, such as "
             f"{quoted(root / folders[-1][0])}, and pass the training federation as like= for the others."
         )
-    encoding = {"kind": "images", "classes": classes, "form": asdict(form)}
+    encoding = {"kind": "images", "version": VERSION, "classes": classes, "form": asdict(form)}
     return Federation(ImageSource(files, labels, rows, form), classes=classes, encoding=encoding)
 
 

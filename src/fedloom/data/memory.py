@@ -1,10 +1,12 @@
 """Federations from arrays that are in memory, and from a function."""
 
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fedloom.data.classes import as_classes, with_numbered_labels
 from fedloom.data.examples import (
     Array,
     Examples,
@@ -50,12 +52,14 @@ class InMemory(Source):
 class OnDemand(Source):
     """Clients that a function makes or loads."""
 
-    def __init__(self, ids: Iterable[object], load: Callable[[Any], object]) -> None:
+    def __init__(
+        self, ids: Iterable[object], load: Callable[[Any], object], classes: Sequence[str] | None
+    ) -> None:
         given = list(ids) if iter(ids) is ids else ids
         self._ids = Ids(given)
         self._numbered = isinstance(given, range)
         self._as_given = {} if self._numbered else {as_id(k): k for k in given if not isinstance(k, str)}
-        self._load = load
+        self._load, self._classes = load, classes
         self._check = SchemaCheck()
 
     @property
@@ -64,23 +68,27 @@ class OnDemand(Source):
 
     def read(self, client_id: str) -> Examples:
         key = int(client_id) if self._numbered else self._as_given.get(client_id, client_id)
-        return self._check(client_id, examples_from(self._load, key, client_id))
+        examples = examples_from(self._load, key, client_id)
+        return self._check(
+            client_id, with_numbered_labels(examples, self._classes, f"client {quoted(client_id)}")
+        )
 
 
 def from_clients(clients: Mapping[Any, object], *, classes: Sequence[str] | None = None) -> Federation:
     """A federation of `{id: examples}`, in the order given. The arrays are copied.
 
-    A client's examples are a dict of columns or a pair `(x, y)`. `classes` names the values of `y`.
+    A client's examples are a dict of columns or a pair `(x, y)`. `classes` names the values of `y`, and
+    text in `y` becomes its place in that list.
     """
     if not isinstance(clients, Mapping):
         raise DataError(
             f"from_clients takes a dict from id to examples, not {type(clients).__name__}. "
             "To number the clients of a list, pass dict(enumerate(clients))."
         )
-    ids = Ids(clients)
-    parts = [
-        as_examples(value, f"client {quoted(key)}") for key, value in zip(ids, clients.values(), strict=True)
-    ]
+    ids, classes, parts = Ids(clients), as_classes(classes), []
+    for client_id, value in zip(ids, clients.values(), strict=True):
+        where = f"client {quoted(client_id)}"
+        parts.append(with_numbered_labels(as_examples(value, where), classes, where))
     uneven = {name for part in parts for name in uneven_names(part)}
     parts = list(map(SchemaCheck(), ids, (keep_uneven(part, uneven) for part in parts)))
     columns = join(parts)
@@ -92,13 +100,16 @@ def from_arrays(
 ) -> Federation:
     """One data set, a dict of columns or a pair `(x, y)`, dealt out to clients. The arrays are copied.
 
-    `partition` comes from `fedloom.partition`, or is any object with the same `split` method.
+    `partition` comes from `fedloom.partition`, or is any object with the same `split` method. `classes`
+    names the values of `y`, and text in `y` becomes its place in that list.
     """
     if isinstance(partition, type | str) or not isinstance(partition, Partitioner):
         raise SettingError(
-            f"partition must be a partitioner, such as fl.partition.IID(num_clients=10), not {partition!r}."
+            f"partition must be a partitioner, such as fl.partition.IID(num_clients=10), not {reprlib.repr(partition)}."
+            + " Give x and y as one pair: from_arrays((x, y), partition)." * hasattr(partition, "shape")
         )
-    whole = as_examples(examples, "from_arrays")
+    classes = as_classes(classes)
+    whole = with_numbered_labels(as_examples(examples, "from_arrays"), classes, "from_arrays")
     dealt = partition.split(whole, seed)
     rows = [_row_numbers(key, numbers, count_rows(whole)) for key, numbers in dealt.items()]
     columns = detach(take(whole, np.concatenate(rows) if rows else np.zeros(0, np.intp)))
@@ -122,9 +133,10 @@ def from_function(
     """A federation that calls `load(id)` each time a client is read, and keeps nothing.
 
     `load` gets each id as it was given in `ids`, so a number stays a number, and returns a dict of columns
-    or a pair `(x, y)`. It never runs in two threads at once.
+    or a pair `(x, y)`. It never runs in two threads at once. `classes` is as in `from_clients`.
     """
     check_function("load", load)
     if not isinstance(ids, Iterable):
         raise DataError(f"ids must list the clients' ids, such as range(100), not {ids!r}.")
-    return Federation(OnDemand(ids, load), classes=classes)
+    classes = as_classes(classes)
+    return Federation(OnDemand(ids, load, classes), classes=classes)

@@ -8,18 +8,20 @@ import numpy as np
 
 from fedloom.data.examples import Array, Examples, as_examples, column_of, count_real_rows, real_rows
 from fedloom.data.federation import Federation
+from fedloom.data.versions import VERSION, check_version
 from fedloom.errors import DataError, SettingError, quoted
 
 _MOST_CHANNELS = 4
 _VALUES_AT_ONCE = 1 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Standardize:
     """A `batch -> batch` function that gives `(x - mean) / std` as float32. A NaN becomes 0: the mean.
 
     `mean` and `std` have one value for each position along `axis`, or a single value if `axis` is None.
-    Make one with `Standardize.fit(clients)`, and give it to `Model` as `preprocess`.
+    Make one with `Standardize.fit(clients)`, and give it to `Model` as `preprocess`. An exported network
+    does not hold it, so keep `to_dict()` beside that.
     """
 
     mean: tuple[float, ...]
@@ -59,6 +61,11 @@ class Standardize:
         return cls(*moments.mean_and_std(), column, along)
 
     def __call__(self, batch: Examples) -> Examples:
+        if isinstance(batch, Federation) or not isinstance(batch, Mapping):
+            raise DataError(
+                f"Standardize takes a dict of columns, not {type(batch).__name__}. For an array, pass "
+                f"{{{quoted(self.column)}: array}}; for a federation, use clients.map(scale)."
+            )
         values = _numbers(batch, self.column, "Standardize")
         if len(values) == 0:
             return {**batch, self.column: values.astype(np.float32)}
@@ -73,15 +80,26 @@ class Standardize:
             scaled[np.isnan(values)] = 0
         return {**batch, self.column: scaled.astype(np.float32, copy=False)}
 
+    def __repr__(self) -> str:
+        mean, std = (
+            ", ".join(f"{value:.4g}" for value in values[:4]) + ", ..." * (len(values) > 4)
+            for values in (self.mean, self.std)
+        )
+        return f"Standardize(mean=[{mean}], std=[{std}], column={self.column!r}, axis={self.axis})"
+
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON values, from which `from_dict` makes an equal function."""
-        return {"mean": list(self.mean), "std": list(self.std), "column": self.column, "axis": self.axis}
+        statistics = {"mean": list(self.mean), "std": list(self.std)}
+        return {"version": VERSION, **statistics, "column": self.column, "axis": self.axis}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Standardize":
-        """The function that gave these values from `to_dict`."""
+        """The function that gave these values from `to_dict`, in this version of fedloom or an earlier one."""
+        if not isinstance(values, Mapping):
+            raise SettingError(f"Standardize.from_dict takes a dict, not {type(values).__name__}.")
+        check_version(values, "This Standardize")
         try:
-            return cls(**values)
+            return cls(**{name: value for name, value in values.items() if name != "version"})
         except (TypeError, ValueError) as error:
             raise SettingError(f"These are not the values of Standardize.to_dict(): {error}") from error
 

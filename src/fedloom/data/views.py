@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedloom.data.examples import Examples, copy, count_rows
+from fedloom.data.examples import SYNTHETIC, Examples, copy, count_real_rows, count_rows
 from fedloom.data.schema import SchemaCheck
 from fedloom.data.source import Ids, Source
 from fedloom.data.turns import examples_from
-from fedloom.errors import UserCodeError
+from fedloom.errors import UserCodeError, name_of, quoted, warn
 
 
 class View(Source):
@@ -58,6 +58,12 @@ class Mapped(View):
             if count_rows(examples):
                 raise
             mapped = {}  # Ordinary code, such as x.reshape(len(x), -1) or x.max(), fails on no rows.
+        real = count_real_rows(examples)
+        if real < count_rows(examples) and SYNTHETIC not in mapped and count_rows(mapped) > real:
+            warn(
+                f"{name_of(self._function)} left out the column {quoted(SYNTHETIC)}, so added rows now count "
+                'as real. Return it too, as in rows | {"x": ...}.'
+            )
         return self._check(client_id, mapped)
 
 

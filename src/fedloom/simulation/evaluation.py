@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedloom.data.encodings import check_read_alike
 from fedloom.data.examples import Examples, as_examples, count_rows, real_rows
 from fedloom.data.federation import Federation
 from fedloom.engines.engine import join_scores
@@ -58,6 +59,7 @@ def predict(self: "Simulation", state: State, data: Federation | Examples) -> An
 
     Each client of a federation uses its own personal layers, if the algorithm has any.
     """
+    check_read_alike(data, self.clients)
     tasks = _tasks(self, state, data, own_weights(self, state))
     scores = [batch.scores for batch in scored(self, tasks, labelled=False)]
     if not scores:
@@ -87,6 +89,7 @@ def real_pieces(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 def check_model(sim: "Simulation", data: Federation | Examples) -> None:
     """A simulation with no clients of its own may meet its first rows here."""
+    check_read_alike(data, sim.clients)
     if not sim.binding.checked:
         for where, rows in parts_of(data, sim.model.input_columns):
             if count_rows(rows):

@@ -51,7 +51,7 @@ def _as_text(sheet: Sheet, column: int, cells: Cells) -> Cells:
 def _unusable(sheet: Sheet, column: int) -> DataError:
     return DataError(
         f"{sheet.where}: column {quoted(sheet.names[column])} holds {sheet.columns[column].type}, not "
-        "numbers or words. Turn it into numbers, leave it out of features=, or keep it with from_files."
+        "numbers or words. Turn it into numbers, leave it out with drop=, or keep it with from_files."
     )
 
 
@@ -91,7 +91,7 @@ def as_numbers(sheet: Sheet, column: int, *, insist: bool = False) -> Array | No
     like = "1234.5" if mark == "." else "1234,5"
     raise DataError(
         f"{sheet.at(row, column)}: {quoted(typed[row].as_py()[:60])} is not a plain number like {like}. Mend "
-        "or empty such cells, leave the column out of features=, or, if its values are names, list it in "
+        "or empty such cells, leave the column out with drop=, or, if its values are names, list it in "
         "from_table's categorical=."
     )
 

@@ -2,15 +2,15 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
-from typing import Any
 
 import numpy as np
 
 from fedloom.data.classes import as_classes
+from fedloom.data.encodings import Encoding, encoding_of
 from fedloom.data.examples import Array, Examples, take
-from fedloom.data.federation import Federation, learned_by
+from fedloom.data.federation import Federation
 from fedloom.data.memory import InMemory, from_arrays
 from fedloom.data.source import Ids
 from fedloom.data.table import encoding as codes
@@ -18,6 +18,7 @@ from fedloom.data.table.encoding import Column, Feature
 from fedloom.data.table.read import read_sheets
 from fedloom.data.table.selection import Selection, as_keys
 from fedloom.data.table.sheet import Key, Reading, Sheet, fold
+from fedloom.data.versions import VERSION
 from fedloom.errors import DataError, SettingError, quoted, warn
 from fedloom.partition import ByColumn, Partitioner
 
@@ -31,6 +32,9 @@ _LEARNED_MEAN = "the column's mean in the table that like= was read from."
 class _Label(Enum):
     AS_IN_LIKE = "as in like"
 
+    def __repr__(self) -> str:
+        return "..."
+
 
 def from_table(
     source: object,
@@ -38,9 +42,10 @@ def from_table(
     client: Key | None = None,
     features: Iterable[Key] | None = None,
     partition: Partitioner | None = None,
-    like: Federation | None = None,
+    like: Federation | Encoding | None = None,
     seed: int = 0,
     *,
+    drop: Iterable[Key] = (),
     categorical: Iterable[Key] = (),
     keep: Iterable[Key] = (),
     classes: Iterable[object] | None = None,
@@ -60,7 +65,8 @@ def from_table(
         features: The columns of `x`. By default all the others, in the table's order. Words become one
             column of zeros and ones for each value.
         partition: Deals the rows out, by `seed`. With neither this nor `client`, a table is the client "all".
-        like: The training federation, whose label, features, codes and fill values are used again.
+        like: The training federation or its `encoding`, whose label, features, codes and fills are used again.
+        drop: Columns to leave out, where `features` would have to list all the others.
         categorical: Columns whose values are names even if they look like numbers or ids.
         keep: Columns to carry as text beside `x` and `y`, such as a patient's id for `split_examples`.
         classes: The labels, in the order of their numbers. By default text labels are sorted.
@@ -71,7 +77,7 @@ def from_table(
         charset: The text's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
         sheet: The name of the workbook's sheet.
     """
-    learned = learned_by(like, "table", "from_table")
+    learned = encoding_of(like, "table")
     if isinstance(partition, ByColumn) and client is None and partition.name not in ("x", "y"):
         client, partition = partition.name, None
     if client is not None and partition is not None:
@@ -83,9 +89,8 @@ def from_table(
         if learned is None:
             raise SettingError("Name the column to predict with label=, or pass label=None if there is none.")
         label = learned["label"]
-    chosen = Selection(
-        label, client, as_keys(features), as_keys(categorical) or [], as_keys(keep) or [], learned
-    )
+    listed = None if features is None else as_keys(features)
+    chosen = Selection(label, client, listed, as_keys(drop), as_keys(categorical), as_keys(keep), learned)
     class_names = as_classes(classes)
 
     reading = Reading(header, decimal, charset, sheet, chosen.names(), chosen.text_columns(bool(class_names)))
@@ -125,6 +130,7 @@ def from_table(
         dealt = InMemory(Ids(sheets), examples, [len(table.rows) for table in tables])
     learned = learned or {
         "kind": "table",
+        "version": VERSION,
         "label": None if target is None else target.name,
         "classes": class_names,
         "features": encoded,
@@ -135,7 +141,7 @@ def from_table(
     return Federation(dealt, classes=class_names, encoding=learned)
 
 
-def _refuse_changes(learned: Mapping[str, Any], classes: list[str] | None, fill: float | None) -> None:
+def _refuse_changes(learned: Encoding, classes: list[str] | None, fill: float | None) -> None:
     fills = [feature["fill"] for feature in learned["features"] if "fill" in feature]
     if fill is not None and any(used != (None if math.isnan(fill) else fill) for used in fills):
         raise SettingError("fill= differs from what like= was read with. Leave it out.")
@@ -151,7 +157,7 @@ def _learn(
 
 
 def _labels(
-    column: Column, classes: list[str] | None, is_declared: bool, learned: Mapping[str, Any] | None
+    column: Column, classes: list[str] | None, is_declared: bool, learned: Encoding | None
 ) -> tuple[Array, list[str] | None]:
     if classes is None and learned is not None:
         return codes.number_labels(column, column.numbers()), None

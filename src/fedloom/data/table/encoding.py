@@ -101,7 +101,7 @@ def learn_words(column: Column, *, declared: bool) -> list[str]:
     if len(words) > MAX_CATEGORIES or (many and not declared):
         raise DataError(
             f"{column.parts[0][0].where}: column {quoted(column.name)} has {len(words):,} values in "
-            f"{len(rows):,} rows ({listed(words, 3)}), as ids and free text do. Leave it out, or list it in "
+            f"{len(rows):,} rows ({listed(words, 3)}), as ids and free text do. List it in drop=, or in "
             f"categorical=, which takes up to {MAX_CATEGORIES:,} values."
         )
     spellings: dict[str, str] = {}
@@ -135,7 +135,7 @@ def _warn_if_id(name: str, values: Array) -> None:
     counts = len(values) >= _FEW_ROWS and values[0] in (0, 1) and np.all(np.diff(values[:1000]) == 1)
     named = re.search(r"(?i:^(id|index|unnamed: 0)$|[ _.]id$)|[a-z]I[dD]$", name)
     if counts or (named and len(np.unique(values)) == len(values) > 1):
-        warn(f"Column {quoted(name)} looks like an id, but is a feature. List the others in features=.")
+        warn(f"Column {quoted(name)} looks like an id, but is a feature. Leave it out with drop=.")
 
 
 def encode(

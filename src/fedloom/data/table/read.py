@@ -16,20 +16,8 @@ from fedloom.data.table.sheet import Reading, Sheet
 from fedloom.data.table.workbook import read_workbook
 from fedloom.errors import DataError, FedloomError, SettingError, quoted
 
-SUFFIXES = {
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".txt",
-    ".data",
-    ".dat",
-    ".xlsx",
-    ".xlsm",
-    ".parquet",
-    ".pq",
-    ".arrow",
-    ".feather",
-}
+_TEXT = {".csv", ".tsv", ".tab", ".txt", ".data", ".dat"}
+SUFFIXES = {*_TEXT, ".xlsx", ".xlsm", ".parquet", ".pq", ".arrow", ".feather"}
 MAX_INFLATED = 4 << 30
 _NOT_TABLES = {
     b"\xd0\xcf\x11\xe0": "an old or a locked Excel file. Save it as .xlsx, with no password, or as CSV",

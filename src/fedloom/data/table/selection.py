@@ -8,13 +8,13 @@ from typing import Any
 import pyarrow as pa
 
 from fedloom.data.table.encoding import Column
-from fedloom.data.table.sheet import Key, Sheet, listed
+from fedloom.data.table.sheet import Key, Sheet, fold, listed
 from fedloom.errors import DataError, SettingError, quoted
 
 
-def as_keys(keys: Iterable[Key] | None) -> list[Key] | None:
+def as_keys(keys: Iterable[Key] | None) -> list[Key]:
     if keys is None:
-        return None
+        return []
     if isinstance(keys, set | frozenset):
         return sorted(keys, key=str)  # A set's order differs from one process to the next.
     return [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
@@ -25,14 +25,17 @@ class Selection:
     label: Key | None
     client: Key | None
     features: Sequence[Key] | None
+    dropped: Sequence[Key]
     categorical: Sequence[Key]
     kept: Sequence[Key]
     learned: Mapping[str, Any] | None
 
     def __post_init__(self) -> None:
-        for key in [*self._roles(), *(self.features or ()), *self.categorical, *self.kept]:
+        for key in [*self._roles(), *(self.features or ()), *self.dropped, *self.categorical, *self.kept]:
             if isinstance(key, bool) or not isinstance(key, str | numbers.Integral):
                 raise SettingError(f"A column is given by its name or its position, not by {key!r}.")
+        if self.dropped and self.features is not None:
+            raise SettingError("features= and drop= each choose the features. Give only one of them.")
 
     def _roles(self) -> list[Key]:
         return [key for key in (self.label, self.client) if key is not None]
@@ -98,13 +101,15 @@ class Selection:
             names = [feature["name"] for feature in self.learned["features"]]
             if given is not None and given != list(map(first.find, names)):
                 raise SettingError(f"like= was read with the features {listed(names)}. Leave features= out.")
+            if used := [key for key in self.dropped if _has(first, key, among=names)]:
+                raise SettingError(f"like= was read with the feature {quoted(used[0])}. Leave drop= out.")
             return [Column.find(name, sheets) for name in names]
 
         for sheet in sheets[1:]:
             if given is None or not sheet.has_header:
                 _check_same_columns(sheet, first)
         if given is None:
-            others = {*roles, *first.index, *map(first.find, self.kept)}
+            others = {*roles, *first.index, *map(first.find, [*self.kept, *self.dropped])}
             given = [i for i in range(len(first.names)) if i not in others]
         elif self.label is not None and roles[0] in given:
             raise SettingError(
@@ -113,6 +118,11 @@ class Selection:
         if not given:
             raise DataError(f"{first.where} has no column left for features. It has {listed(first.names)}.")
         return [Column.find(first.names[i], sheets, by_default=self.features is None) for i in given]
+
+
+def _has(sheet: Sheet, key: Key, *, among: Sequence[str]) -> bool:
+    """Whether `key` is one of these names. The sheet need not have a column that is named."""
+    return fold(key if isinstance(key, str) else sheet.names[sheet.find(key)]) in map(fold, among)
 
 
 def _check_same_columns(sheet: Sheet, first: Sheet) -> None:

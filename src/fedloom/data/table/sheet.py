@@ -1,5 +1,6 @@
 """A table that has been read, but whose cells have not been given a meaning yet."""
 
+import difflib
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -86,9 +87,14 @@ class Sheet:
         if len(found) > 1:
             raise DataError(f"{self.where} has {len(found)} columns named {quoted(key)}. Rename all but one.")
         if not found:
+            near = difflib.get_close_matches(fold(key), self._by_folded_name, 1, cutoff=0.75)
+            mend = (
+                f"Did you mean {quoted(self.names[self._by_folded_name[near[0]][0]])}?"
+                if near
+                else "If it has no header, give positions, such as label=-1, or name its columns with header=[...]."
+            )
             raise DataError(
-                f"{self.where} has no column {quoted(key)}. Its columns are {listed(self.names)}. If it "
-                "has no header, give positions, such as label=-1, or name its columns with header=[...]."
+                f"{self.where} has no column {quoted(key)}. Its columns are {listed(self.names)}. {mend}"
             )
         return found[0]
 

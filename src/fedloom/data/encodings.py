@@ -1,0 +1,61 @@
+"""How a table or an image folder became columns, so that `like=` can read more of them in the same way."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any, TypeAlias
+
+from fedloom.data.federation import Federation
+from fedloom.data.versions import check_version
+from fedloom.errors import DataError, SettingError, quoted
+
+Encoding: TypeAlias = Mapping[str, Any]
+
+_READERS = {"table": "from_table", "images": "from_image_folder"}
+_KEYS = {
+    "table": ("label", "classes", "features", "fills_by_mean", "names", "has_header"),
+    "images": ("classes", "form"),
+}
+
+
+def encoding_of(like: object, kind: str) -> Encoding | None:
+    """The encoding of the user's `like=`, which is a federation or that encoding itself."""
+    if like is None:
+        return None
+    encoding = like.encoding if isinstance(like, Federation) else like
+    if not isinstance(encoding, Mapping) or str(encoding.get("kind")) != kind:
+        raise SettingError(
+            f"like must be a federation that {_READERS[kind]} made, a view or saved copy of one, or its "
+            ".encoding. Open a saved federation with fl.load first."
+        )
+    check_version(encoding, "The encoding in like=")
+    if missing := [key for key in _KEYS[kind] if key not in encoding]:
+        raise DataError(f"The encoding in like= has no {quoted(missing[0])}. Save it again, whole.")
+    return deepcopy(dict(encoding))
+
+
+def check_read_alike(data: object, training: Federation | None) -> None:
+    """Refuse rows in which the same numbers stand for other things than in the training clients'."""
+    if not isinstance(data, Federation) or training is None:
+        return
+    for what, ours, theirs, mend in (
+        ("class", data.classes or (), training.classes or (), ", or give it the same classes="),
+        ("column", _features(data), _features(training), ""),
+    ):
+        if set(ours).isdisjoint(theirs):
+            continue  # They are named in another way, and may well mean the same.
+        for place, (here, there) in enumerate(zip(ours, theirs, strict=False)):
+            if here != there:
+                raise DataError(
+                    f"In this data {what} {place} is {quoted(here)}, but in the training clients it is "
+                    f"{quoted(there)}. Read it with like= the training federation{mend}."
+                )
+
+
+def _features(federation: Federation) -> list[str]:
+    """What each column of a table's `x` holds."""
+    encoding = federation.encoding or {}
+    return [
+        feature["name"].casefold() + ("" if category is None else f"={category}")
+        for feature in (encoding["features"] if encoding.get("kind") == "table" else ())
+        for category in feature.get("categories", [None])
+    ]
