@@ -86,6 +86,10 @@ def test_a_tensor_comes_back_as_a_tensor():
     assert torch.equal(Augmenter([Flip(p=1, layout="CHW")])(image), image.flip(-1))
 
 
+def test_it_prints_its_steps():
+    assert repr(Augmenter([Flip(), Noise(0.1)], 3)) == "<Augmenter of Flip, Noise, with seed 3>"
+
+
 def test_labels_come_back_mixed():
     images, labels = Augmenter([MixUp(1.0)], num_classes=2)(
         np.arange(2.0).repeat(81).reshape(2, 9, 9, 1), [0, 1]

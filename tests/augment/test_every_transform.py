@@ -102,7 +102,7 @@ def test_what_is_not_plainly_an_image_is_refused(shape, message):
 
 def test_a_layout_settles_it():
     images = IMAGES[:, :3]
-    np.testing.assert_array_equal(run(A.Flip, images, layout="channels_first")["x"], images[..., ::-1])
+    np.testing.assert_array_equal(run(A.Flip, images, layout="CHW")["x"], images[..., ::-1])
     np.testing.assert_array_equal(run(A.Flip, images, layout="HWC")["x"], images[:, :, ::-1])
 
 

@@ -2,7 +2,20 @@ import numpy as np
 import pytest
 
 import fedloom as fl
-from fedloom.augment import Add, Brightness, EachExample, Flip, MixUp, Noise, Once, Only, Rotate, apply, plot
+from fedloom.augment import (
+    Add,
+    Brightness,
+    Crop,
+    EachExample,
+    Flip,
+    MixUp,
+    Noise,
+    Once,
+    Only,
+    Rotate,
+    apply,
+    plot,
+)
 from fedloom.augment.pipeline import Pipeline
 from fedloom.augment.transforms import compiling
 
@@ -149,6 +162,9 @@ def test_a_faulty_step_is_named_with_the_client_and_the_round(wrap, change, mess
         (EachExample(lambda row, _: row["x"]), "has to return the example"),
         (EachExample(lambda row, _: row | {"x": row["x"][row["y"] :]}), "several shapes.*preprocess"),
         (Flip(column="pixels"), 'step Flip: there is no column "pixels"'),
+        (lambda image: image, r"<lambda> takes \(image\), but it has to take \(batch, context\)"),
+        (fl.Standardize((0,), (1,)), r"Standardize takes \(batch\).*preprocess="),
+        (Crop(6), "padding=6 .* 6 by 8.*not the size of the window"),
         (Flip, r"Flip\(...\)"),
         ("flip", "not an augmentation step"),
         (Only(Flip(), clients="c"), 'no client "c"'),
@@ -157,6 +173,12 @@ def test_a_faulty_step_is_named_with_the_client_and_the_round(wrap, change, mess
 def test_other_mistakes(step, message):
     with pytest.raises(fl.FedloomError, match=message):
         pixels([step])
+
+
+@pytest.mark.parametrize("wrapper", [Add, EachExample])
+def test_a_wrapped_function_has_to_take_a_context(wrapper):
+    with pytest.raises(fl.FedloomError, match=r"takes \(rows\), but .* context"):
+        wrapper(lambda rows: rows)
 
 
 @pytest.mark.parametrize("normalise", [lambda x: x / 255, lambda x: (x - 0.5) / 0.5])

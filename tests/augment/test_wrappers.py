@@ -152,3 +152,15 @@ def test_a_mask_moves_with_its_image():
     rows = run(step, mask=IMAGES[..., 0])
     assert (rows["mask"] == rows["x"][..., 0]).all() and (rows["x"] != IMAGES).any()
     assert step.pipeline.py_random is None
+
+
+@pytest.mark.slow
+def test_torchvisions_fixed_steps_and_preprocess_are_not_confused():
+    torch = pytest.importorskip("torch")
+    normalize = type("Normalize", (torch.nn.Module,), {"__module__": "torchvision.transforms"})()
+    pipeline = torch.nn.Module()
+    pipeline.transforms = [normalize]
+    with pytest.raises(fl.FedloomError, match=r"Take Normalize out.*preprocess"):
+        run(pipeline)
+    with pytest.raises(fl.FedloomError, match="torchvision does not change"):
+        fl.Model(torch.nn.Linear(1, 1), "mse", preprocess=normalize)

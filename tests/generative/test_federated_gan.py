@@ -53,7 +53,9 @@ def test_clients_of_one_class_each_teach_it_every_class_and_it_serves_generate()
 def test_epsilon_is_the_accountants_and_is_saved(tmp_path):
     dp = pytest.importorskip("dp_accounting")
     clients = fl.from_clients(images(count=20))
-    gan = train(clients, rounds=12, clients_per_round=1, aggregator=PRIVACY, labels=[0, 1], data_range=(0, 1))
+    gan = train(
+        clients, rounds=12, clients_per_round=1, aggregator=PRIVACY, labels=[0, 1], value_range=(0, 1)
+    )
     event = dp.PoissonSampledDpEvent(1 / 20, dp.GaussianDpEvent(1.5))
     assert gan.epsilon == pytest.approx(dp.rdp.RdpAccountant().compose(event, 12).get_epsilon(1e-4))
     gan.save(tmp_path / "gan")
@@ -111,14 +113,15 @@ def test_a_tables_scaling_from_many_clients_is_that_of_their_pooled_rows():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"aggregator": PRIVACY, "data_range": (0, 1)}, r"classes cannot be read .* labels=range\(10\)"),
-        ({"aggregator": PRIVACY, "labels": [0, 1]}, "scaling cannot be read .* data_range=.* like="),
+        ({"aggregator": PRIVACY, "value_range": (0, 1)}, r"classes cannot be read .* labels=range\(10\)"),
+        ({"aggregator": PRIVACY, "labels": [0, 1]}, "scaling cannot be read .* value_range=.* like="),
         ({"labels": [0, 3]}, r"asks for \[3\], but the clients have only \[0, 1\]"),
         ({"labels": 10}, "must list class ids"),
-        ({"data_range": (0, 1), "kind": "table"}, "leave out like= and kind="),
-        ({"data_range": (0, 255)}, 'client "0": "x" runs from .* 0 to 255'),
+        ({"value_range": (0, 1), "kind": "table"}, "leave out like= and kind="),
+        ({"value_range": (0, 255)}, 'client "0": "x" runs from .* 0 to 255'),
         ({"like": {"x": np.zeros((3, 9)), "y": [0, 1, 1]}}, r"like: \"x\" has rows of shape \(9,\)"),
         ({"column": "pixels"}, "pixels"),
+        ({"workers": fl.Ray()}, "workers must be a whole number"),
     ],
 )
 def test_bad_settings_are_refused(settings, message):
@@ -141,5 +144,5 @@ def test_empty_clients_synthetic_rows_and_unlisted_classes_are_left_out():
         name: {k: np.concatenate([v, extra[k]]) for k, v in rows.items()} for name, rows in real.items()
     }
     cluttered = {"empty": {name: column[:0] for name, column in extra.items()}} | cluttered
-    settings = {"rounds": 2, "labels": [0, 1], "data_range": (0, 1)}
+    settings = {"rounds": 2, "labels": [0, 1], "value_range": (0, 1)}
     assert same(*(train(fl.from_clients(each), **settings) for each in (real, cluttered)))

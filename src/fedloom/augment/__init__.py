@@ -2,6 +2,15 @@
 
 A transform, `(batch, context) -> batch`, is drawn afresh each time a row is trained on. An adder,
 `(examples, context) -> extra rows`, runs once for a client in a round, before the transforms.
+
+The built-in transforms keep each row's shape, type and range. They share these arguments:
+
+- `p`: the probability that a row is changed.
+- `column`: the column to change. By default, the model's first input.
+- `layout`: the axes of one image, "HW", "HWC" or "CHW". By default, the shape tells.
+- `fill`: what uncovered pixels become: "background" (the median of the image's border), a number, one number
+  a channel, or, except in `Cutout`, "edge" (the nearest pixel).
+- `value_range`: black and white. By default, 0..1 for floats, 0..255 for uint8 and 0..65535 for uint16.
 """
 
 from fedloom.augment.adders import Add, Generate, Oversample, Share, Smote

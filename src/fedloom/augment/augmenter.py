@@ -61,10 +61,14 @@ class Augmenter:
         self._chain = Chain(
             [_with_layout(each, self.layout) for each in scheduled], None if thread_safe else ProcessLock()
         )
+        self._names = ", ".join(each.name for each in scheduled)
         self._home = os.getpid()
         self._calls = 0
         self._shapes: set[tuple[int, ...]] = set()
         self._counting = ProcessLock()
+
+    def __repr__(self) -> str:
+        return f"<Augmenter of {self._names or 'no steps'}, with seed {self.seed}>"
 
     def __call__(self, images: Any, labels: Any = None) -> Any:
         """New images of the same shape and type: a tensor for a torch tensor, and otherwise an array.

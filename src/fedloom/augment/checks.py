@@ -68,8 +68,6 @@ def _with_label_repeated(result: object, label: str) -> object:
 
 def _columns(result: object, given: Examples, where: str) -> Examples:
     """The result's columns in the order of the given ones. The marks are not a step's to set."""
-    if result is None:
-        raise DataError(f"{where} returned None. It has to return a dict of columns: is a `return` missing?")
     if isinstance(result, Mapping):
         result = {name: column for name, column in result.items() if name != SYNTHETIC}
     with user_code(where, or_ours=True):

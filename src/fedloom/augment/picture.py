@@ -118,17 +118,8 @@ def _draw_counts(
     (old, real, extra), places = counts[:, shown], np.arange(len(shown))
     axes.bar(places - 0.2, old, 0.4, color=_BEFORE, label="before")
     axes.bar(places + 0.2, real, 0.4, color=_REAL, label="after: real")
-    axes.bar(
-        places + 0.2,
-        extra,
-        0.4,
-        real,
-        color=_MADE,
-        label="after: synthetic",
-        hatch="//",
-        edgecolor="white",
-        linewidth=0,
-    )
+    hatched: dict[str, Any] = {"color": _MADE, "hatch": "//", "edgecolor": "white", "linewidth": 0}
+    axes.bar(places + 0.2, extra, 0.4, real, label="after: synthetic", **hatched)
     ticks = [class_name(kinds[index], names) for index in shown]
     crowded = len(ticks) * (1 + max(map(len, ticks))) > 130
     axes.set_xticks(places, ticks, fontsize=9, rotation=90 * crowded, parse_math=False, usetex=False)

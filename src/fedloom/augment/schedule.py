@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-from fedloom.augment.steps import Adder, Once, Only, Transform
+from fedloom.augment.steps import Adder, Once, Only, Transform, check_takes_context
 from fedloom.augment.transforms.wrappers import wrap
 from fedloom.errors import SettingError, name_of
 
@@ -52,7 +52,12 @@ def _as_step(step: Any) -> Transform | Adder:
             f"{step!r} is not an augmentation step. Give a step such as fl.augment.Flip(), or a function "
             "(batch, context) -> batch."
         )
-    return wrap(step)  # type: ignore[no-any-return]
+    wrapped: Transform | Adder = wrap(step)
+    advice = (
+        " If it resizes or normalises, give it to fl.Model(preprocess=...), so that evaluation gets it too."
+    )
+    check_takes_context(wrapped, "(batch, context), where a batch is a dict of columns", advice)
+    return wrapped
 
 
 def _describe(step: object, name: Callable[[object], str] = name_of) -> str:

@@ -1,5 +1,6 @@
 """The two kinds of augmentation step, what each is told, and how to limit one."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fedloom.data.examples import Examples
-from fedloom.errors import SettingError, whole_number
+from fedloom.errors import SettingError, name_of, whole_number
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,11 @@ class Context:
     """Where a step is running. Draw from `rng` alone, and the run's seed fixes the result."""
 
     client_id: str
+    """Whose rows these are. It is empty in an `Augmenter`."""
     round: int
+    """The global round, from 0."""
     rng: np.random.Generator
+    """A stream of this step's own, for this client in this round."""
     label: str = "y"
     """The column that holds the labels."""
     num_classes: int | None = None
@@ -89,6 +93,20 @@ class Once:
 
 Step: TypeAlias = Transform | Adder | Only | Once | Callable[[Any], Any]
 """All that `augment=` may list. The last is a Keras layer, or an Albumentations or torchvision transform."""
+
+
+def check_takes_context(function: Callable[..., Any], form: str, advice: str = "") -> None:
+    """Refuse a function that cannot be called with rows and a context."""
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # Compiled code may not show its parameters.
+    try:
+        signature.bind(None, None)
+    except TypeError:
+        raise SettingError(
+            f"{name_of(function)} takes ({', '.join(signature.parameters)}), but it has to take {form}.{advice}"
+        ) from None
 
 
 def _admits(rule: Any, value: object) -> bool:

@@ -67,6 +67,12 @@ class Model:
             raise SettingError(f"net must be a model, or a function that builds one, not {self.net!r}.")
         if self.preprocess is not None and not callable(self.preprocess):
             raise SettingError(f"preprocess must be a function from batch to batch, not {self.preprocess!r}.")
+        if any(kind.__module__.startswith("torchvision.") for kind in type(self.preprocess).__mro__):
+            # The second API would hand a dict of NumPy arrays back unchanged.
+            raise SettingError(
+                "preprocess gets a dict of NumPy columns, which torchvision does not change. Call it in a "
+                'function: lambda batch: {"x": transform(torch.from_numpy(batch["x"]).permute(0, 3, 1, 2))}.'
+            )
         object.__setattr__(self, "heads", tuple(map(self._head, _keyed(self.target).items())))
         names = [head.prefix + metric.name for head in self.heads for metric in head.metrics]
         for name in names:

@@ -14,7 +14,8 @@ import numpy as np
 from fedloom import seeds
 from fedloom.algorithms.averaging import AnyAggregator
 from fedloom.augment.adders.inference import Network
-from fedloom.augment.adders.ranges import Range, cast
+from fedloom.augment.adders.ranges import cast
+from fedloom.augment.transforms.values import Range
 from fedloom.data.examples import Array, Examples
 from fedloom.data.federation import Federation
 from fedloom.errors import ModelError, SettingError, quoted, whole_number
@@ -39,7 +40,9 @@ class ConditionalGAN:
     labels: tuple[int, ...]
     """The classes that it can make."""
     row_shape: tuple[int, ...]
+    """The shape of each row that it makes."""
     dtype: np.dtype[Any]
+    """Their type."""
     scaling: Scaling = field(repr=False)
     weights: Tree = field(repr=False)
     """The generator's weights. The discriminator is not kept."""
@@ -66,6 +69,7 @@ class ConditionalGAN:
         Args:
             pool: Examples with numbers in `column`, and class ids or one-hot rows in `label`.
             steps: How many batches of 64 rows each network trains on.
+            seed: Fixes the starting weights and every batch.
             kind: "image" puts all values on one scale; "table" gives each feature its own. By default, rows
                 with several axes are images, and so are long flat rows in 0..1, -1..1 or 0..255.
             progress: Whether to show a bar. By default, on a terminal and in a notebook.
@@ -88,7 +92,7 @@ class ConditionalGAN:
         clients_per_round: int | None = None,
         aggregator: AnyAggregator = None,
         labels: Iterable[int] | None = None,
-        data_range: Range | None = None,
+        value_range: Range | None = None,
         like: Examples | None = None,
         seed: int = 0,
         column: str = "x",
@@ -104,17 +108,19 @@ class ConditionalGAN:
 
         Args:
             aggregator: Any from `fl.aggregate`. With `DifferentialPrivacy`, the GAN has an `epsilon`, and
-                `labels` and one of `data_range` and `like` must be given, so that they are not read from clients.
+                `labels` and one of `value_range` and `like` must be given, so that they are not read from clients.
             labels: The class ids to learn; rows of other classes are left out. By default, all that clients hold.
-            data_range: The range of an image's values, such as (0, 255). By default, the clients' extremes.
+            value_range: The range of an image's values, such as (0, 255). By default, the clients' extremes.
             like: Public examples to take the scaling from, for a table. By default, the clients' quantiles.
 
         The other arguments are those of `train` and `Simulation`.
         """
         rounds = whole_number("rounds", rounds)
+        if workers is not None:
+            whole_number("workers", workers)  # A cluster's workers would keep the first round's generator.
         algorithm = federated.algorithm(aggregator)
         holdings = Holdings(clients, column, label)
-        form = holdings.form(labels, data_range, like, kind, private=algorithm.aggregator.is_private)
+        form = holdings.form(labels, value_range, like, kind, private=algorithm.aggregator.is_private)
         with progress_bar("Training the GAN", rounds, show=progress) as advance:
             weights, metrics = federated.train_on_clients(
                 holdings, form, algorithm, rounds, clients_per_round, seed, workers, advance

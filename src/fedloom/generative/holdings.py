@@ -40,16 +40,16 @@ class Holdings:
                 raise DataError(
                     f"client {quoted(client_id)}: {quoted(self._column)} runs from {rows.min():.3g} to "
                     f"{rows.max():.3g}, but the GAN's range is {low:g} to {high:g}. Put all clients on one scale, "
-                    "and give that as data_range=."
+                    "and give that as value_range=."
                 )
         if not (wanted := np.isin(labels, form.labels)).any():
             return None
         return rows if wanted.all() else rows[wanted], np.searchsorted(form.labels, labels[wanted])
 
-    def form(self, labels: Any, data_range: Any, like: Any, kind: Kind | None, *, private: bool) -> Form:
+    def form(self, labels: Any, value_range: Any, like: Any, kind: Kind | None, *, private: bool) -> Form:
         """What the arguments leave open is asked of every client, unless that would go around the privacy."""
         labels = None if labels is None else _class_ids(labels)
-        scaling = self._given_scaling(data_range, like, kind)
+        scaling = self._given_scaling(value_range, like, kind)
         if private:
             _refuse_to_ask(labels, scaling)
         elif labels is None or scaling is None:
@@ -61,11 +61,11 @@ class Holdings:
         assert labels is not None and scaling is not None
         return Form(labels, self._first.shape[1:], self._first.dtype, scaling)
 
-    def _given_scaling(self, data_range: Any, like: Any, kind: Kind | None) -> Scaling | None:
-        if data_range is not None:
+    def _given_scaling(self, value_range: Any, like: Any, kind: Kind | None) -> Scaling | None:
+        if value_range is not None:
             if like is not None or kind not in (None, "image"):
-                raise SettingError("data_range is one range for all values, so leave out like= and kind=.")
-            return ImageScaling(np.sort(ranges.checked_range("data_range", data_range)))
+                raise SettingError("value_range is one range for all values, so leave out like= and kind=.")
+            return ImageScaling(np.sort(ranges.checked_range("value_range", value_range)))
         if like is None:
             return None
         rows, labels = read_pool(like, self._column, self._label, "like")
@@ -118,5 +118,5 @@ def _refuse_to_ask(labels: object, scaling: object) -> None:
     if scaling is None:
         raise SettingError(
             "Under differential privacy the scaling cannot be read from the clients: the GAN would keep their "
-            "extreme values without noise. Give data_range=(low, high) for images, or like=public_examples."
+            "extreme values without noise. Give value_range=(low, high) for images, or like=public_examples."
         )

@@ -6,7 +6,6 @@ the format's `version`, the `settings`, and a `sha256` over the settings and the
 
 import hashlib
 import json
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import safetensors.numpy
 
 from fedloom.data.examples import Array
 from fedloom.errors import DataError, quoted
+from fedloom.formats import atomic
 
 VERSION = 1
 _ENTRY = "fedloom.gan"
@@ -28,14 +28,9 @@ def write(path: Path, settings: dict[str, Any], groups: dict[str, dict[str, Arra
     }
     manifest = {"version": VERSION, "settings": settings, "sha256": _checksum(settings, arrays)}
     path = path.expanduser()
-    unfinished = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            unfinished.write_bytes(safetensors.numpy.save(arrays, {_ENTRY: json.dumps(manifest)}))
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        atomic.write(path, safetensors.numpy.save(arrays, {_ENTRY: json.dumps(manifest)}))
     except OSError as error:
         raise DataError(f"Cannot save the GAN as {quoted(path)}: {error.strerror}.") from error
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedloom.augment.steps import Adder, Context
+from fedloom.augment.steps import Adder, Context, check_takes_context
 from fedloom.data.examples import Examples
 from fedloom.errors import SettingError, name_of
 
@@ -23,6 +23,7 @@ class Add(Adder):
                 f"Add takes a function (examples, context) -> rows, not {type(self.function).__name__}. "
                 "To add rows that you already have, use Share(rows)."
             )
+        check_takes_context(self.function, "(examples, context)")
 
     def __call__(self, examples: Examples, context: Context) -> Examples:
         return self.function(examples, context)

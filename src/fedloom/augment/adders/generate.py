@@ -19,6 +19,7 @@ from fedloom.augment.adders.generators import Conditioning, NoiseNetwork, Sample
 from fedloom.augment.adders.inference import BATCH_SIZES, Network, is_keras, required_parameters
 from fedloom.augment.adders.shapes import reshape_rows
 from fedloom.augment.steps import Adder, Context
+from fedloom.augment.transforms.values import Range
 from fedloom.data.examples import Array, Examples, count_real_rows, count_rows
 from fedloom.errors import DataError, SettingError, warn, whole_number
 
@@ -41,7 +42,7 @@ class Generate(Adder):
             labels; or "balance", to bring each up to the client's largest class.
         output_range: The generator's range, such as (-1, 1), to be mapped onto the data's. Reversed, as
             (1, -1), it swaps black and white.
-        data_range: The range of the clients' values, where it is not plainly 0..1, -1..1 or 0..255.
+        value_range: The range of the clients' values, where it is not plainly 0..1, -1..1 or 0..255.
         noise_shape: The shape of one row of noise. A Keras model with declared inputs needs none.
         conditioning: How labels reach a network: as a second input of "ids" or "one_hot" rows; one-hot and
             "joined" to the end of the noise; or "none". By default, read from its inputs.
@@ -56,8 +57,8 @@ class Generate(Adder):
     _: KW_ONLY
     labels: quota.Labels | None = None
     count: quota.Count = 1.0
-    output_range: ranges.Range | None = None
-    data_range: ranges.Range | None = None
+    output_range: Range | None = None
+    value_range: Range | None = None
     noise_shape: int | Sequence[int] | None = None
     conditioning: Conditioning | None = None
     num_classes: int | None = None
@@ -96,11 +97,11 @@ class Generate(Adder):
             whole_number("Each of labels", self.labels[0], 0)
         if self.num_classes is not None:
             whole_number("num_classes", self.num_classes)
-        for name in ("output_range", "data_range"):
+        for name in ("output_range", "value_range"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, ranges.checked_range(name, getattr(self, name)))
-        if self.data_range and not self.output_range:
-            raise SettingError("data_range is what output_range is mapped onto, so give output_range too.")
+        if self.value_range and not self.output_range:
+            raise SettingError("value_range is what output_range is mapped onto, so give output_range too.")
 
     def __call__(self, examples: Examples, context: Context) -> Examples:
         if not count_rows(examples):
@@ -146,14 +147,14 @@ class Generate(Adder):
                 "Give the generator's range, as in output_range=(-1, 1), to have it mapped onto the data's."
             )
             ranges.check_same_range(rows, own, _OUTPUT, mend)
-        elif data_range := self.data_range or ranges.usual_range(own):
-            rows = ranges.rescale(rows, self.output_range, data_range)
+        elif value_range := self.value_range or ranges.usual_range(own):
+            rows = ranges.rescale(rows, self.output_range, value_range)
         else:
             raise DataError(
                 f"The client's values run from {own.min():.3g} to {own.max():.3g}, which does not show what "
-                "output_range should be mapped onto. Give data_range=(low, high)."
+                "output_range should be mapped onto. Give value_range=(low, high)."
             )
-        ranges.warn_if_negative(rows, own, self.data_range)
+        ranges.warn_if_negative(rows, own, self.value_range)
         return ranges.cast(rows, own.dtype)
 
     def _classify(self, rows: Array, rng: np.random.Generator) -> Array:

@@ -6,14 +6,13 @@ client cannot show, the next one will.
 
 import numbers
 from collections.abc import Sized
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from fedloom.augment.transforms.values import Range
 from fedloom.data.examples import Array
 from fedloom.errors import DataError, SettingError, warn
-
-Range: TypeAlias = tuple[float, float]
 
 UNIT, SIGNED, BYTE = (0.0, 1.0), (-1.0, 1.0), (0.0, 255.0)
 _SLACK = 0.1  # Resizing, and generators with a linear last layer, overshoot a little.
@@ -60,21 +59,21 @@ def refute(rows: Array, claimed: Range) -> bool:
     )
 
 
-def rescale(rows: Array, output_range: Range, data_range: Range) -> Array:
+def rescale(rows: Array, output_range: Range, value_range: Range) -> Array:
     """Map one range onto the other, end to end, clipping what overshoots."""
     low, high = sorted(output_range)
     if refute(rows, (low, high)):
         raise DataError(
             f"The generator's output runs {_span(rows)}, but output_range says from {low:g} to {high:g}. "
-            "output_range is the generator's own range; data_range is the clients'."
+            "output_range is the generator's own range; value_range is the clients'."
         )
     shares = np.clip((rows - output_range[0]) / (output_range[1] - output_range[0]), 0, 1)
-    return np.asarray(data_range[0] + shares * (data_range[1] - data_range[0]))
+    return np.asarray(value_range[0] + shares * (value_range[1] - value_range[0]))
 
 
-def warn_if_negative(rows: Array, own: Array, data_range: Range | None) -> None:
+def warn_if_negative(rows: Array, own: Array, value_range: Range | None) -> None:
     """Warn where one side's images are mostly black, and the other's mostly white."""
-    scale = data_range or usual_range(own)
+    scale = value_range or usual_range(own)
     if scale is None or own[0].size < _IMAGE_VALUES or not _is_evidence(own):
         return
     ours, theirs = (np.quantile(side[:8].astype(float), [0.3, 0.7]) for side in (own, rows))

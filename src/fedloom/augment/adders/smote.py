@@ -19,7 +19,8 @@ _ROWS_TO_TELL_A_FLAG = 10
 class Smote(FromOwnRows):
     """Add rows on the line from a row to one of its nearest neighbours of the same class.
 
-    This is SMOTE (Chawla et al. 2002). Distance is Euclidean, so scale the features first. A class of one row
+    This is SMOTE (Chawla et al. 2002). Distance is Euclidean, and adders run before the model's
+    `preprocess`, so scale the features in the clients themselves: `clients.map(scale)`. A class of one row
     is repeated. Discrete features and the other columns all come from the nearer end of the line, so a code
     stays a code and a one-hot group stays one-hot.
 
@@ -81,9 +82,8 @@ class Smote(FromOwnRows):
         missing = np.isnan(table)
         found: Array = (missing | (table == np.rint(table))).all(axis=0)
         if len(table) >= _ROWS_TO_TELL_A_FLAG:  # A flag that has been standardised is no longer whole.
-            found |= (missing | (table == np.fmin.reduce(table)) | (table == np.fmax.reduce(table))).all(
-                axis=0
-            )
+            at_an_end = (table == np.fmin.reduce(table)) | (table == np.fmax.reduce(table))
+            found |= (missing | at_an_end).all(axis=0)
         if found.all():
             warn(
                 f"Every feature of {quoted(name)} looks like a code or a flag, so Smote only repeats rows. "

@@ -25,7 +25,7 @@ from fedloom.errors import DataError, real_number
 
 
 @dataclass(frozen=True)
-class Scaling(PerImage):
+class ByFactor(PerImage):
     """A step that draws a factor from `low` to `high` for each image. A factor of 1 changes nothing.
 
     `value_range` defaults to 0..1 for floats, 0..255 for uint8 and 0..65535 for uint16.
@@ -53,7 +53,7 @@ class Scaling(PerImage):
 
 
 @dataclass(frozen=True)
-class Brightness(Scaling):
+class Brightness(ByFactor):
     """Multiplies each pixel's distance from black by a factor from `low` to `high`."""
 
     def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
@@ -61,7 +61,7 @@ class Brightness(Scaling):
 
 
 @dataclass(frozen=True)
-class Contrast(Scaling):
+class Contrast(ByFactor):
     """Multiplies each pixel's distance from its channel's mean by a factor from `low` to `high`."""
 
     def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:
@@ -69,7 +69,7 @@ class Contrast(Scaling):
 
 
 @dataclass(frozen=True)
-class Saturation(Scaling):
+class Saturation(ByFactor):
     """Multiplies the S of HSV by a factor from `low` to `high`. Grey images stay as they are."""
 
     def change(self, images: Array, rng: np.random.Generator, compiled: bool) -> Array:

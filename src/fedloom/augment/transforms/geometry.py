@@ -19,6 +19,7 @@ from fedloom.data.examples import Array, Examples
 from fedloom.errors import DataError, SettingError, quoted, real_number, whole_number
 
 _IDENTITY = np.eye(3)[None]
+_USUAL_PADDING = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +124,11 @@ class Crop(Uncovering):
         whole_number("Crop: padding", self.padding, 0)
 
     def draw(self, matrices: Array, height: int, width: int, rng: np.random.Generator) -> None:
+        if self.padding > max(_USUAL_PADDING, min(height, width) // 2):
+            raise DataError(
+                f"padding={self.padding} would leave little or nothing of an image of {height} by {width}. It "
+                "is the pixels added to each side, such as 4, and not the size of the window."
+            )
         matrices[:, :2, 2] = rng.integers(-self.padding, self.padding + 1, (len(matrices), 2))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from fedloom.data.examples import Array
 from fedloom.errors import DataError, SettingError
 
-_LAYOUTS = {"HW": "HW", "HWC": "HWC", "CHW": "CHW", "channels_last": "HWC", "channels_first": "CHW"}
+_LAYOUTS = ("HW", "HWC", "CHW")
 _CHANNELS = (1, 3, 4)
 _FLATTENED = (
     "If these are flattened pixels, reshape them to (rows, height, width) with clients.map, and flatten them "
@@ -23,10 +23,10 @@ def check_layout(layout: object) -> str | None:
         return None
     if not isinstance(layout, str) or layout not in _LAYOUTS:
         raise SettingError(
-            f'layout names the axes of one image: "HW", "HWC" (or "channels_last") or "CHW" (or '
-            f'"channels_first"), not {layout!r}.'
+            f'layout names the axes of one image: "HW" (grey), "HWC" (channels last) or "CHW" (channels '
+            f"first), not {layout!r}."
         )
-    return _LAYOUTS[layout]
+    return layout
 
 
 def is_flat_image(row: tuple[int, ...], layout: str | None = None) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.augment.steps import Context
+from fedloom.augment.steps import Context, check_takes_context
 from fedloom.augment.transforms.base import column_name
 from fedloom.augment.transforms.keras_layer import KerasLayer
 from fedloom.augment.transforms.layout import (
@@ -21,6 +21,8 @@ from fedloom.data.examples import SYNTHETIC, Array, Examples, count_rows
 from fedloom.errors import DataError, SettingError, quoted
 from fedloom.global_generators import SEEDING, seeded_python
 
+_FOR_PREPROCESS = {"Normalize", "PILToTensor", "ToTensor"}
+
 
 @dataclass(frozen=True)
 class EachExample:
@@ -31,6 +33,7 @@ class EachExample:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise SettingError(f"EachExample needs a function (example, context), not {self.function!r}.")
+        check_takes_context(self.function, "(example, context)")
 
     def __call__(self, batch: Examples, context: Context) -> Examples:
         results = []
@@ -87,7 +90,10 @@ class Albumentations:
 
 @dataclass(frozen=True)
 class Torchvision:
-    """Runs a torchvision transform on each image, as a tensor of (channels, height, width)."""
+    """Runs a torchvision transform on each image, as a tensor of (channels, height, width).
+
+    The tensor has the column's own type, so leave `ToTensor` and `Normalize` to `Model(preprocess=...)`.
+    """
 
     transform: Any
     _: KW_ONLY
@@ -96,6 +102,11 @@ class Torchvision:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layout", check_layout(self.layout))
+        if fixed := {type(part).__name__ for part in _nested(self.transform)} & _FOR_PREPROCESS:
+            raise SettingError(
+                f"Take {' and '.join(sorted(fixed))} out of the torchvision transform. It is given tensors, and "
+                "evaluation is never augmented, so convert and normalise in fl.Model(preprocess=...)."
+            )
 
     def __call__(self, batch: Examples, context: Context) -> Examples:
         import torch
