@@ -23,7 +23,7 @@ _TRUTH_OR_DATE = re.compile(
 
 def write_csv(path: str | PathLike[str], rows: Sequence[Mapping[str, Any]]) -> None:
     """Write `csv_bytes(rows)` to `path`, and make its folder if need be."""
-    content, path = csv_bytes(rows), Path(path)
+    content, path = csv_bytes(rows), Path(path).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

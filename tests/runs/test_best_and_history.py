@@ -123,9 +123,11 @@ def test_odd_numbers_survive_strict_json(sim, monkeypatch, tmp_path):
     assert first == history[0] | {"test_loss": None}
 
 
-def test_the_history_as_tables(sim, tmp_path):
+def test_the_history_as_tables(sim, tmp_path, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
     run = sim.run(3, test=VALIDATION, evaluate_every=2)
-    run.to_csv(tmp_path / "history.csv")
+    run.to_csv("~/history.csv")
     with (tmp_path / "history.csv").open(encoding="utf-8", newline="") as file:
         cells = [row["test_loss"] for row in csv.DictReader(file)]
     assert cells == ["", *(repr(record["test_loss"]) for record in run.history[1:])]

@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from dataclasses import make_dataclass
 from functools import partial
 
 import keras
@@ -102,10 +101,12 @@ def test_the_same_run_said_another_way_is_accepted(folder, tmp_path):
         ({"manifest.json": '{"format": "fedloom-run", "version": 2}'}, "written by a newer fedloom"),
         ({"manifest.json": '{"format": "fedloom-run", "version": 1}'}, "is damaged"),
         ({"manifest.json": '{"form', manifest.LOCK: ""}, "is damaged"),
+        ({"manifest.json": '{"form', "checkpoints/round-000000.json": ""}, "is damaged"),
     ],
 )
 def test_a_folder_that_is_not_ours_is_refused(tmp_path, files, message):
     for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, encoding="utf-8")
     before = contents(tmp_path)
     with pytest.raises(fl.FedloomError, match=message):
@@ -115,13 +116,14 @@ def test_a_folder_that_is_not_ours_is_refused(tmp_path, files, message):
     assert contents(tmp_path) == before
 
 
-def test_other_versions_and_workers_are_recorded_with_a_warning(tmp_path):
+def test_other_versions_devices_and_workers_are_recorded_with_a_warning(tmp_path):
     run(tmp_path)
     kept = RunFolder(tmp_path).manifest
-    kept["environments"][0]["numpy"] = "1.0"
+    kept["environments"][0] |= {"numpy": "1.0", "device": "gpu:0"}
     (tmp_path / "manifest.json").write_text(json.dumps(kept), encoding="utf-8")
-    with pytest.warns(fl.FedloomWarning, match='in place of "1.0"; workers 2 in place of 1'):
-        run(tmp_path, 1, workers=2)
+    changes = 'in place of "1.0"; device "cpu" in place of "gpu:0"; workers 2 in place of 1'
+    with pytest.warns(fl.FedloomWarning, match=changes):
+        run(tmp_path, 1, workers=2, device="cpu")
     assert [used["workers"] for used in RunFolder(tmp_path).manifest["environments"]] == [1, 2]
 
 
@@ -158,10 +160,9 @@ def test_an_edited_function_is_warned_of(tmp_path):
             run(tmp_path, algorithm=edited)
 
 
-def test_a_new_optional_setting_changes_no_description():
-    today = make_dataclass("Step", [("size", int)])
-    later = make_dataclass("Step", [("size", int), ("option", float, 0.5)])
-    assert describe(today(3)) == describe(later(3)) != describe(later(3, 0.6))
+def test_clients_that_a_step_holds_are_known_by_their_rows():
+    holding = [describe(partial(scale, factor=each)) for each in (clients(), clients(), one_value_changed())]
+    assert holding[0] == holding[1] != holding[2]
 
 
 def test_a_graph_is_known_by_its_wiring_and_not_by_its_names():

@@ -11,7 +11,7 @@ UNFINISHED = ".partial"
 
 
 def write(path: Path, content: bytes) -> None:
-    pending = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
+    pending = path.parent / f".{secrets.token_hex(8)}{UNFINISHED}"
     try:
         pending.write_bytes(content)
         sync(pending)

@@ -9,14 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fedloom.errors import DataError, quoted
-from fedloom.formats import atomic
+from fedloom.formats import atomic, ownership
 from fedloom.formats.store import manifest
 
 LOCK = ".fedloom.lock"
-_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 class Draft:
@@ -47,7 +44,7 @@ def is_store(folder: Path) -> bool:
         if f'"{manifest.FORMAT}"'.encode() in file.read(100):
             return True
     # Without the manifest's word for it, a stray copy of one of our files does not make a folder ours.
-    names = {path.name for path in folder.iterdir()} - _DESKTOP_LITTER
+    names = {path.name for path in folder.iterdir()} - ownership.LITTER
     others = {name for name in names if not manifest.OWN_FILE.fullmatch(name)}
     has_begun = LOCK in names or any(name.startswith("index-") for name in names - others)
     return has_begun and others <= {LOCK, manifest.NAME}
@@ -59,14 +56,7 @@ def drafting(folder: Path) -> Iterator[Draft]:
     is_new = not folder.exists()
     if not is_new:
         _refuse_strangers(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise DataError(
-            f"Another save is writing to {quoted(folder)}. Wait for it, or choose another folder."
-        ) from None
+    lock = ownership.lock(folder, LOCK, "save")
     draft = Draft(folder)
     try:
         _sweep(draft)
@@ -85,7 +75,7 @@ def drafting(folder: Path) -> Iterator[Draft]:
 def _refuse_strangers(folder: Path) -> None:
     if not folder.is_dir():
         raise DataError(f"{quoted(folder)} is a file, and a store is a folder. Choose another name.")
-    if not is_store(folder) and any(path.name not in _DESKTOP_LITTER for path in folder.iterdir()):
+    if not is_store(folder) and any(path.name not in ownership.LITTER for path in folder.iterdir()):
         raise DataError(
             f"{quoted(folder)} holds other files and is not a fedloom store, so nothing was written. "
             "Choose a new or empty folder."

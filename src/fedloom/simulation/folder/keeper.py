@@ -8,9 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock
 
 from fedloom.errors import DataError, FedloomError, SettingError, quoted, warn, whole_number
+from fedloom.formats import ownership
 from fedloom.simulation.folder import checkpoints, comparing, manifest
 from fedloom.simulation.folder.checkpoints import Checkpoint
 from fedloom.simulation.folder.history import HistoryFile
@@ -37,7 +38,7 @@ class Keeper:
             raise SettingError(f"note must be made of JSON values: {error}.") from error
         self._folder = Path(path).expanduser().absolute()
         self._every = None if every is None else whole_number("checkpoint_every", every)
-        self._lock: FileLock | None = None
+        self._lock: BaseFileLock | None = None
         self._history = HistoryFile(self._folder)
         self._saved: tuple[Position, Checkpoint] | None = None
         self._may_write = True
@@ -147,15 +148,7 @@ class Keeper:
 
     def _acquire(self) -> None:
         with self._writing():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self._folder / manifest.LOCK)
-            try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                raise DataError(
-                    f"Another run is writing to {quoted(self._folder)}. Wait for it, or choose another folder."
-                ) from None
-            self._lock = lock
+            self._lock = ownership.lock(self._folder, manifest.LOCK, "run")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

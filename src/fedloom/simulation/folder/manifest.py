@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from fedloom.errors import DataError, quoted
-from fedloom.formats import atomic
+from fedloom.formats import atomic, ownership
 from fedloom.simulation.folder.sealing import VERSION, check_version, read_bytes
 
 Manifest: TypeAlias = dict[str, Any]
@@ -14,7 +14,6 @@ NAME = "manifest.json"
 LOCK = ".fedloom-run.lock"
 _FORMAT = "fedloom-run"
 _FIELDS = {"version": int, "settings": dict, "data": dict, "start": dict, "environments": list}
-_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 
 
 def read(folder: Path) -> Manifest | None:
@@ -25,7 +24,7 @@ def read(folder: Path) -> Manifest | None:
     if not folder.is_dir():
         raise DataError(f"{quoted(folder)} is a file, and a run is kept in a folder. Choose another name.")
     names = {entry.name for entry in folder.iterdir() if entry.suffix != atomic.UNFINISHED}
-    if names <= {LOCK, *_DESKTOP_LITTER}:
+    if names <= {LOCK, *ownership.LITTER}:
         return None
     try:
         manifest = json.loads(read_bytes(path)) if NAME in names else None
