@@ -47,7 +47,7 @@ def main():
     arguments = parser.parse_args()
 
     if arguments.folder:
-        pictures = fl.from_image_folder(arguments.folder, fl.partition.IID(1), size=(96, 96)).pooled()
+        pictures = fl.from_image_folder(arguments.folder, size=(96, 96)).pooled()
     else:
         pictures = made_up_pictures()
     images, labels = pictures["x"], pictures["y"]
