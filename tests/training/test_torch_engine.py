@@ -221,14 +221,14 @@ def test_a_mistake_is_named_before_the_first_round(net, loss, message):
 def test_small_equal_clients_are_stacked(monkeypatch):
     from fedloom.engines.torch import engine
 
-    stacks, run_stacked = [], engine.run_stacked
+    stacks, train_stacked = [], engine.train_stacked
 
     def counted(*arguments):
-        ends = run_stacked(*arguments)
-        stacks.append(len(ends))
-        return ends
+        result = train_stacked(*arguments)
+        stacks.append(len(arguments[-1]))
+        return result
 
-    monkeypatch.setattr(engine, "run_stacked", counted)
+    monkeypatch.setattr(engine, "train_stacked", counted)
     clients = fl.from_clients({seed: rows(6, seed) for seed in range(5)})
     model = fl.Model(nn.Linear(5, 3), CLASSES, ["accuracy"])
     fl.Simulation(model, clients, fl.algorithms.fedavg(fl.optim.SGD(0.1))).run(1)

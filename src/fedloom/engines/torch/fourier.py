@@ -1,45 +1,103 @@
+"""Convolutions as products of spectra, which for wide kernels and many channels take far less arithmetic.
+
+The images are small, so a Fourier transform is two matrix products: one down the image, and one across it.
+Complex numbers are kept as two real planes. All of it is linear algebra, whose gradients autograd knows.
+"""
+
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+
+from fedloom.data.examples import Array
+
+Pair = tuple[int, ...]
+"""Down and across."""
+
+# The matrices are thin, so a multiplication costs about twice what it does in torch's own convolution.
+_LEAST_SAVING = 3
+# Larger arrays are mapped and zeroed afresh in each step, which takes the gain away.
+_MOST_NUMBERS = 4 * 2**20
 
 
-def convolve(x: Any, weight: Any, bias: Any, padding: tuple[int, int]) -> Any:
-    rows, channels, height, width = x.shape
-    filters, _, tall, wide = weight.shape
-    of_images, of_kernels, back = _transforms(width, wide, padding[1], x.dtype)
-    planes = len(of_images)
-    images = _each(of_images, x.permute(0, 2, 3, 1).reshape(-1, width, channels))
-    kernels = of_kernels @ weight.permute(3, 0, 2, 1).reshape(wide, -1)
-    products = nn.functional.conv2d(
-        images.view(rows, height, 1, -1).permute(0, 3, 1, 2),
-        kernels.view(-1, tall, 1, channels).permute(0, 3, 1, 2),
-        padding=(padding[0], 0),
-        groups=planes,
+@lru_cache(256)
+def pays(images: tuple[int, ...], kernels: tuple[int, ...], padding: Pair) -> bool:
+    """Whether `convolve` is quicker than `conv2d` on arguments of these shapes."""
+    (rows, channels), filters = images[:2], kernels[0]
+    periods, sizes = _geometry(images[2:], kernels[2:], padding)
+    if channels != kernels[1] or min(sizes) < 1:
+        return False
+    downs = periods[0] // 2 + 1
+    frequencies = downs * periods[1]
+    # For each of the three spectra: how many images, their size, and how many planes a frequency has.
+    spectra = (
+        (rows * channels, images[2:], 4),
+        (channels * filters, kernels[2:], 2),
+        (rows * filters, sizes, 2),
     )
-    y = _each(back, products.permute(0, 2, 3, 1).reshape(-1, planes, filters))
-    y = y if bias is None else y + bias
-    return y.view(rows, -1, len(back), filters).permute(0, 3, 1, 2)
+    transforms = sum(
+        count * 2 * (downs * height + frequencies * planes) * width
+        for count, (height, width), planes in spectra
+    )
+    products, largest = (
+        4 * frequencies * rows * channels * filters,
+        max(n * planes for n, _, planes in spectra),
+    )
+    direct = rows * prod(kernels) * prod(sizes)
+    return direct > _LEAST_SAVING * (transforms + products) and largest * frequencies <= _MOST_NUMBERS
 
-def _each(matrix, stack):
-    return torch.bmm(matrix.expand(len(stack), -1, -1), stack)
+
+def convolve(x: Any, weight: Any, bias: Any, padding: Pair, layout: Any) -> Any:
+    """`conv2d` in float32 with a stride of one. `layout` is the memory format of the result."""
+    (rows, channels), filters = x.shape[:2], len(weight)
+    of_images, of_kernels, (down, across) = _transforms(x.shape[2:], weight.shape[2:], padding)
+    # For each frequency, [[a, -b], [b, a]] @ [c, d] is the complex product of a + bi and c + di.
+    images = _spectra(x.permute(2, 3, 0, 1), *of_images).view(-1, 2, rows, channels)
+    images = images.transpose(1, 2).reshape(-1, 2 * rows, 2 * channels)
+    kernels = _spectra(weight.permute(2, 3, 1, 0), *of_kernels).view(-1, 2 * channels, filters)
+    halfway = torch.bmm(across, torch.bmm(images, kernels).view(len(across), -1, rows * filters))
+    y = (down @ halfway.view(down.shape[1], -1)).view(len(down), -1, rows, filters).permute(2, 3, 0, 1)
+    y = y.clone(memory_format=layout)
+    return y if bias is None else y.add_(bias.view(-1, 1, 1))
+
+
+def _spectra(x: Any, down: Any, across: Any) -> Any:
+    """From (height, width, ...) to (frequencies down, frequencies across * planes, the rest)."""
+    halfway = down @ x.contiguous().view(len(x), -1)
+    return torch.bmm(across, halfway.view(len(across), across.shape[2], -1))
+
+
+def _geometry(image: Pair, kernel: Pair, padding: Pair) -> tuple[Pair, Pair]:
+    """The transforms' periods, and the result's size. A transform wraps, so one border of zeros serves both sides."""
+    periods = tuple(size + pad for size, pad in zip(image, padding, strict=True))
+    return periods, tuple(n + pad - k + 1 for n, pad, k in zip(periods, padding, kernel, strict=True))
+
 
 @lru_cache(64)
-def _transforms(width, wide, padding, dtype):
-    period = width + padding
-    places = np.arange(width) + padding, -np.arange(wide), -np.arange(period + padding - wide + 1)
-    planes = []
-    for frequency in range(period // 2 + 1):
-        x, w, y = (np.exp(-2j * np.pi * frequency / period * each) for each in places)
-        if 2 * frequency % period == 0:
-            planes.append((x.real, w.real, y.real / period))
-            continue
-        y = 2 * y.conj() / period
-        y = y.conj()
-        y = y.conj()
-        y = 2 * np.exp(2j*np.pi*frequency/period*np.arange(len(y)))/period
-        planes += [(x.real, w.real, y.real + y.imag), (x.imag, w.imag, y.imag - y.real), (x.real + x.imag, w.real + w.imag, -y.imag)]
-    a, b, c = (torch.tensor(np.array(each), dtype=dtype) for each in zip(*planes))
-    return a, b, c.T.contiguous()
+def _transforms(image: Pair, kernel: Pair, padding: Pair) -> list[tuple[Any, Any]]:
+    """The matrices down and across: for images, for kernels, and for the way back."""
+    (tall, wide), (height, width) = _geometry(image, kernel, padding)
+    # The spectrum of a real image is symmetric, so half of the frequencies down are enough, and count twice.
+    downs = np.arange(tall // 2 + 1)
+    shares = np.where(2 * downs % tall, 2, 1) / (tall * wide)
+
+    def matrices(ys: Array, xs: Array, *, blocks: bool = False, scales: Any = 1) -> tuple[Any, Any]:
+        down = (scales * np.exp(-2j * np.pi / tall * np.outer(ys, downs))).T
+        across = np.exp(-2j * np.pi / wide * np.outer(np.arange(wide), xs))
+        real, imaginary = np.hstack([across.real, -across.imag]), np.hstack([across.imag, across.real])
+        planes = (real, -imaginary, imaginary, real) if blocks else (real, imaginary)
+        return _interleaved(down.real, down.imag), _interleaved(*planes).expand(len(downs), -1, -1)
+
+    down, across = matrices(np.arange(height), np.arange(width), scales=shares)
+    return [
+        matrices(np.arange(image[0]) + padding[0], np.arange(image[1]) + padding[1], blocks=True),
+        # conv2d correlates, so the kernel is taken backwards.
+        matrices(-np.arange(kernel[0]), -np.arange(kernel[1])),
+        (down.mT, across.mT),
+    ]
+
+
+def _interleaved(*planes: Array) -> Any:
+    return torch.from_numpy(np.stack(planes, 1).reshape(-1, planes[0].shape[1]).astype(np.float32, order="C"))

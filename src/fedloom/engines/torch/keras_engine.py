@@ -1,6 +1,8 @@
 """Train and evaluate a Keras network on its torch back end."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import keras
@@ -9,14 +11,15 @@ import torch
 
 from fedloom import seeds
 from fedloom.engines.bounded import BoundedCache
-from fedloom.engines.device import CPU, Device, require_present
+from fedloom.engines.device import CPU, Device
 from fedloom.engines.engine import Change, Engine, Feed, J, Job, RowSpec, Scores, join_scores
-from fedloom.engines.global_seeds import seeded_alone
 from fedloom.engines.keras.net import KerasNet
 from fedloom.engines.placing import Placer
+from fedloom.engines.torch.hardware import Hardware
+from fedloom.engines.torch.tensors import as_array
 from fedloom.errors import ModelError, quoted
 from fedloom.optim import Optimizer
-from fedloom.trees import Nest, Tree, each, map_leaves
+from fedloom.trees import Tree, each, map_leaves
 
 
 class KerasTorchEngine(Engine):
@@ -24,20 +27,22 @@ class KerasTorchEngine(Engine):
 
     compiles = False
 
-    def __init__(self, net: KerasNet, device: Device | None = None) -> None:
-        require_present(device or CPU, [CPU], "torch", "Leave out device.")
+    def __init__(self, net: KerasNet, device: Device | None) -> None:
         for layer in net.net._flatten_layers():
             if isinstance(layer, keras.layers.TorchModuleWrapper):
                 raise ModelError(
                     f"The layer {quoted(layer.name)} is a torch module, whose weights Keras cannot swap. "
                     "Use Keras layers alone, or pass a plain torch.nn.Module to fl.Model."
                 )
+        home = next((each.value.device for each in net.weights.values()), torch.device("cpu"))
+        # Keras picks Apple's and Intel's GPUs unasked, so being on one is not the user's mistake.
+        self._hardware = Hardware(device or (None if home.type == "cuda" else CPU), home)
         self._net = net
-        self.model, self.parameters = net.model, net.parameters
+        self.model, self.parameters, self.device = net.model, net.parameters, self._hardware.device
         self.initial_weights = net.values()
         self.labels = net.labels()
         self._cache = BoundedCache()
-        self._place = Placer(_tensor)
+        self._place = Placer(self._tensor)
 
     def output_shapes(self, inputs: tuple[RowSpec, ...]) -> tuple[tuple[int, ...], ...]:
         def run() -> tuple[tuple[int, ...], ...]:
@@ -54,13 +59,13 @@ class KerasTorchEngine(Engine):
     def train_client(self, job: Job, optimizer: Optimizer) -> Tree:
         weights, seed_states = self._place(job.weights), self._net.seed_states(job.seed)
         parameters = {name: weights.pop(name) for name in self.parameters}
-        state, extras = optimizer.init(parameters), _on_device(job.extras)
+        state, extras = optimizer.init(parameters), map_leaves(self._extra, job.extras)
         buffers: Tree = {}
         for number, batches in enumerate(job.batches):
             parts = []
-            with seeded_alone(seeds.integer(job.seed, "torch", number)), torch.enable_grad():
+            with self._running(seeds.integer(job.seed, "torch", number)), torch.enable_grad():
                 for picks in np.split(batches.order, batches.lengths.cumsum()[:-1]):
-                    batch = batches.rows.map(lambda column: _tensor(column[picks]))  # noqa: B023
+                    batch = batches.rows.map(itemgetter(picks)).map(self._tensor)
                     watched = each(lambda value: value.detach().requires_grad_(), parameters)
                     done = self._net.call(weights | buffers | watched, seed_states, batch, training=True)
                     objective = self._net.objective(done, watched, None)
@@ -68,27 +73,30 @@ class KerasTorchEngine(Engine):
                     moved, state = optimizer.step(dict(gradients), state, parameters, extras)
                     parameters = self._net.constrained(moved)
                     buffers, seed_states = buffers | each(torch.detach, done.assigned), done.seeds
-                    parts.append([head.map(_array) for head in self._net.scores(done, training=True)])
+                    parts.append([head.map(as_array) for head in self._net.scores(done, training=True)])
             job.record(batches, join_scores(parts))
-        return each(_array, parameters | buffers)
+        return each(as_array, parameters | buffers)
 
     def evaluate(self, weights: Tree, rows: Feed, seed: int) -> list[Scores]:
-        with seeded_alone(seed), torch.no_grad():
-            values = self._place(weights), self._net.seed_states(seed), rows.map(_tensor)
+        with self._running(seed), torch.no_grad():
+            values = self._place(weights), self._net.seed_states(seed), rows.map(self._tensor)
             done = self._net.call(*values, training=False)
-            return [head.map(_array) for head in self._net.scores(done, training=False)]
+            return [head.map(as_array) for head in self._net.scores(done, training=False)]
 
     def export(self, weights: Tree) -> Any:
         return self._net.export(weights)
 
+    @contextmanager
+    def _running(self, seed: int) -> Iterator[None]:
+        with self._on_device(), self._hardware.in_use(), self._hardware.seeded(seed):
+            yield
 
-def _tensor(array: Any) -> Any:
-    return keras.ops.convert_to_tensor(np.array(array))
+    def _on_device(self) -> Any:
+        return keras.device(str(self._hardware.place))
 
+    def _tensor(self, array: Any) -> Any:
+        with self._on_device():
+            return keras.ops.convert_to_tensor(np.array(array))
 
-def _array(tensor: Any) -> Any:
-    return tensor.detach().cpu().numpy()
-
-
-def _on_device(extras: Nest) -> Nest:
-    return map_leaves(lambda leaf: _tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, extras)
+    def _extra(self, leaf: Any) -> Any:
+        return self._tensor(leaf) if isinstance(leaf, np.ndarray) else leaf

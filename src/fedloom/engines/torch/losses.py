@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from fedloom.engines.engine import Labels
+from fedloom.engines.torch.replica import duplicate
 from fedloom.errors import ModelError, SettingError, quoted
 
 _IGNORED = -100
@@ -31,8 +32,8 @@ _NAMES["mae"] = functional.l1_loss
 class Loss:
     """A loss object, name or function `(outputs, labels)`. Its methods take outputs as the network gives them."""
 
-    def __init__(self, loss: Any) -> None:
-        self._loss = loss = _resolved(loss)
+    def __init__(self, loss: Any, place: Any) -> None:
+        self._loss = loss = _moved(_resolved(loss), place)
         function = loss.func if isinstance(loss, partial) else loss
         known = (each for each in _KNOWN if type(loss) is each[0] or function is each[1])
         _, function, labels = next(known, (None, None, Labels(None, None)))
@@ -143,6 +144,20 @@ def _resolved(loss: Any) -> Any:
         raise SettingError("loss is Keras's, but the model is a torch module. Use one from torch.nn.")
     if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
         raise SettingError("The loss has parameters, which would not be trained. Move them into the model.")
+    return loss
+
+
+def _moved(loss: Any, place: Any) -> Any:
+    """The loss with its own tensors, such as class weights, on this device. The user's stays where it is."""
+    if isinstance(loss, partial):
+        moved = {name: value.to(place) for name, value in loss.keywords.items() if torch.is_tensor(value)}
+        return partial(loss, **moved)
+    if isinstance(loss, nn.Module):
+        attributes = (
+            value for part in loss.modules() for value in vars(part).values() if torch.is_tensor(value)
+        )
+        if any(each.device != place for each in (*loss.parameters(), *loss.buffers(), *attributes)):
+            return duplicate(loss, place)
     return loss
 
 

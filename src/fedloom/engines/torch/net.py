@@ -1,6 +1,6 @@
 """A torch module with its losses: how it is called on rows, and what is kept of a call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ from torch import nn
 
 from fedloom.data.examples import Array
 from fedloom.engines.calling import by_head, explaining_loss, explaining_model, positions_of
+from fedloom.engines.device import Device
 from fedloom.engines.engine import Batches, Feed, Labels, RowSpec, Scores
-from fedloom.engines.global_seeds import seeded_globals
 from fedloom.engines.model import Model
+from fedloom.engines.torch.hardware import Hardware, device_of
 from fedloom.engines.torch.losses import Loss
-from fedloom.engines.torch.replica import duplicate, named_tensors
+from fedloom.engines.torch.replica import Replica, duplicate, named_tensors
 from fedloom.engines.torch.tensors import as_array, copied, viewed
 from fedloom.errors import ModelError, quoted
 from fedloom.trees import Tree, read_only
@@ -24,12 +25,34 @@ Kept = list[tuple[Any, ...]]
 _ACTIVATIONS = {nn.Linear: "linear", nn.Sigmoid: "sigmoid", nn.Softmax: "softmax"}
 
 
-class TorchNet:
-    """Holds a copy of the user's module, from which replicas are made."""
+def joined(steps: Sequence[Kept], losses: Callable[[Any], Any], outputs: Callable[[Any], Any]) -> list[Any]:
+    """Each head's `Kept` as arrays over all the steps, given how to join its losses and its outputs."""
+    heads = []
+    for head in zip(*steps, strict=True):
+        first, *others = zip(*head, strict=True)
+        heads.append([as_array(part.float()) for part in (losses(first), *map(outputs, others))])
+    return heads
 
-    def __init__(self, model: Model, module: Any, inputs: Sequence[RowSpec] | None, seed: int) -> None:
-        self.model, self.module = model, duplicate(module)
-        self.losses = [Loss(head.loss) for head in model.heads]
+
+def with_columns(rows: Feed, columns: Iterable[Any]) -> Feed:
+    """A feed of the same form as `rows`, from columns in the order of `Feed.columns`."""
+    rest = iter(columns)
+    inputs, targets = (tuple(next(rest) for _ in part) for part in (rows.inputs, rows.targets))
+    return Feed(
+        inputs, targets, *(None if part is None else next(rest) for part in (rows.weights, rows.real))
+    )
+
+
+class TorchNet:
+    """Holds a copy of the user's module on the device, from which replicas are made."""
+
+    def __init__(
+        self, model: Model, module: Any, inputs: Sequence[RowSpec] | None, seed: int, device: Device | None
+    ) -> None:
+        self._home = device_of(module)
+        self.model, self.hardware = model, Hardware(device, self._home)
+        self.module = duplicate(module, self.hardware.place)
+        self.losses = [Loss(head.loss, self.hardware.place) for head in model.heads]
         floats = (each.dtype for each in self.module.parameters() if each.is_floating_point())
         self._float = next(floats, torch.float32)
         if any(map(nn.parameter.is_lazy, named_tensors(self.module).values())):
@@ -47,7 +70,7 @@ class TorchNet:
                 )
             if tensor.dtype == torch.bfloat16:
                 raise ModelError(f"The weight {quoted(name)} is bfloat16. Pass net.float() instead.")
-            values[name] = read_only(as_array(tensor.cpu()))
+            values[name] = read_only(as_array(tensor))
         return values
 
     def labels(self) -> tuple[Labels, ...]:
@@ -58,9 +81,14 @@ class TorchNet:
         return tuple(loss.labels._replace(activation=activation) for loss in self.losses)
 
     def tensor(self, column: Array) -> Any:
-        """A column in the types that torch expects: indices of 64 bits, and floats like the weights."""
-        tensor = viewed(column.astype(np.int64) if column.dtype in (np.int16, np.int32) else column)
+        """A column on the device, in the types that torch expects: indices of 64 bits, and floats like the weights."""
+        column = column.astype(np.int64) if column.dtype in (np.int16, np.int32) else column
+        tensor = viewed(column, self.hardware.place)
         return tensor.to(self._float) if column.dtype.kind == "f" and tensor.dtype != self._float else tensor
+
+    def extra(self, leaf: Any) -> Any:
+        """One of an optimizer's extras, as its step takes it."""
+        return self.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
 
     def call(self, module: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         """Each head's output. A list of inputs is passed by position, and a dict by name."""
@@ -103,6 +131,26 @@ class TorchNet:
             total = value if total is None else total + value
         return total, kept
 
+    def stacked_objective(
+        self, replica: Replica, clients: Sequence[int], weights: Tree, rows: Feed, twice: bool
+    ) -> tuple[Any, Kept, Tree]:
+        """`objective`, and the buffers after it, for `weights` and `rows` that have a first axis of `clients`."""
+
+        def objective(index: Any, own: Tree, columns: list[Any]) -> tuple[Any, Kept, Tree]:
+            def module(*inputs: Any, **named: Any) -> Any:
+                return torch.func.functional_call(replica.module, own, inputs, named)
+
+            replica.masks.choose(clients, index)
+            batch, call = with_columns(rows, columns), self.call_twice if twice else self.call
+            loss, kept = self.objective(call(module, batch.inputs), batch)
+            return loss, kept, {name: own[name].detach() for name in own if name in self.buffers}
+
+        indices = torch.arange(len(clients), device=self.hardware.place)
+        # "same" lets dropout draw all the clients' masks as one array. A module that draws otherwise is not stacked.
+        stacked = torch.vmap(objective, randomness="same")
+        result: tuple[Any, Kept, Tree] = stacked(indices, weights, rows.columns())
+        return result
+
     def training_scores(self, batches: Batches, steps: Sequence[Sequence[Any]]) -> list[Scores]:
         """From each head's `Kept`, as arrays over all the steps."""
         scores, rows = [], batches.rows
@@ -131,9 +179,11 @@ class TorchNet:
         return scores
 
     def export(self, weights: Tree) -> Any:
-        twin = duplicate(self.module)
+        twin = duplicate(self.module, self._home)
         for name, tensor in named_tensors(twin).items():
-            tensor.data = copied(weights[name]).to(tensor.device)
+            tensor.data = copied(weights[name], self._home)
+        # Moving it nowhere has recurrent layers gather their weights, as cuDNN wants them.
+        twin.to(self._home)
         return twin
 
     def _mask(self, loss: Loss, target: Array, real: Array | None) -> Any:
@@ -146,7 +196,7 @@ class TorchNet:
                 "Call it once on a batch."
             )
         modes = [(part, part.training) for part in self.module.modules()]
-        with seeded_globals(seed):
+        with self.hardware.in_use(), self.hardware.seeded(seed):
             self.call_on_filler(self.module.eval(), inputs)
         for part, training in modes:
             part.training = training

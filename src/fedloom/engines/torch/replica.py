@@ -2,20 +2,20 @@
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from fedloom.engines.closures import rebound
+from fedloom.engines.torch.dropout import Masks
+from fedloom.engines.torch.hardware import Hardware
+from fedloom.engines.torch.shortcuts import Products, take_shortcuts
 from fedloom.errors import ModelError
 from fedloom.trees import Tree
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_LEVELS = 2**32
 
 
 def named_tensors(module: Any) -> Tree:
@@ -28,18 +28,21 @@ def named_tensors(module: Any) -> Tree:
     return dict(found.values())
 
 
-def duplicate(module: Any) -> Any:
-    """A copy with buffers of its own. Its parameters view the original's memory until they are given other data."""
+def duplicate(module: Any, place: Any = None) -> Any:
+    """A copy with buffers of its own, on the torch device `place` if that is given.
+
+    Parameters that stay where they were view the original's memory, until they are given other data.
+    """
     memo: dict[int, Any] = {}
-    for tensor in module.parameters():
-        if not nn.parameter.is_lazy(tensor):
-            memo[id(tensor)] = nn.Parameter(tensor.data, tensor.requires_grad)
-    for tensor in module.buffers():
-        if nn.parameter.is_lazy(tensor):
-            memo[id(tensor)] = nn.UninitializedBuffer(dtype=tensor.dtype)
-    for value in (value for part in module.modules() for value in vars(part).values()):
-        if isinstance(value, torch.Tensor) and not value.is_leaf:
-            memo[id(value)] = value.detach()
+    weights = [*module.parameters(), *module.buffers()]
+    if any(each.device == place for each in weights):
+        # It is there already, and a tensor that it keeps elsewhere is there on purpose.
+        place = None
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    # Not `module.to`, which would untie buffers and leave plain attributes behind.
+    for tensor in chain(weights, attributes):
+        if isinstance(tensor, torch.Tensor) and id(tensor) not in memo:
+            memo[id(tensor)] = _twin(tensor, place or tensor.device)
     try:
         twin = copy.deepcopy(module, memo)
     except Exception as error:
@@ -52,28 +55,39 @@ def duplicate(module: Any) -> Any:
     return twin
 
 
-def set_training(module: Any) -> None:
-    """Training mode, but for the parts that the user put in `eval()` while the whole was not."""
-    held = [part for part in module.modules() if not part.training] if module.training else []
-    module.train()
-    for part in held:
-        part.training = False
+def _twin(tensor: Any, place: Any) -> Any:
+    if nn.parameter.is_lazy(tensor):
+        return type(tensor)(tensor.requires_grad, place, tensor.dtype)
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(tensor.data.to(place), tensor.requires_grad)
+    return tensor.detach().to(place, copy=True).requires_grad_(tensor.is_leaf and tensor.requires_grad)
+
+
+class Role(NamedTuple):
+    """What a replica is for."""
+
+    training: bool
+    own_dropout: bool = False
+    shortcuts: bool = False
 
 
 class Replica:
     """A copy that serves one thread at a time."""
 
-    def __init__(self, module: Any, *, training: bool, own_dropout: bool = False) -> None:
+    def __init__(self, module: Any, hardware: Hardware, role: Role) -> None:
         self.module = duplicate(module)
-        self.masks = _Masks()
-        if training:
-            set_training(self.module)
+        self.masks, self.products = Masks(hardware), Products()
+        if role.training:
+            _set_training(self.module)
         else:
             self.module.eval()
-        for part in self.module.modules() if own_dropout else ():
-            if type(part) is nn.Dropout and "forward" not in vars(part):
-                part.forward = partial(self.masks.dropout, part)
-        self._homes = {name: self._home(name) for name in named_tensors(self.module)}
+        if role.own_dropout:
+            self.masks.serve(self.module)
+        if role.shortcuts:
+            take_shortcuts(self.module, self.products)
+        parts = dict(self.module.named_modules())
+        self._homes = {name: _home(parts, name) for name in named_tensors(self.module)}
+        self._recurrent = [part for part in parts.values() if isinstance(part, nn.RNNBase)]
 
     def __getitem__(self, name: str) -> Any:
         # Looked up afresh, since a module may replace a buffer instead of writing to it.
@@ -83,29 +97,20 @@ class Replica:
     def load(self, tensors: Tree) -> None:
         for name, tensor in tensors.items():
             self[name].data = tensor
-
-    def _home(self, name: str) -> tuple[Mapping[str, Any], str]:
-        path, _, key = name.rpartition(".")
-        owner = dict(self.module.named_modules())[path]
-        return (owner._parameters if key in owner._parameters else owner._buffers), key
+        # cuDNN wants a recurrent layer's weights in one piece, and would otherwise gather them in each step.
+        for part in self._recurrent:
+            part.flatten_parameters()
 
 
-class _Masks:
-    """Dropout from a generator of the client's own, where torch's would be shared by all threads."""
+def _home(parts: Mapping[str, Any], name: str) -> tuple[Mapping[str, Any], str]:
+    path, _, key = name.rpartition(".")
+    owner = parts[path]
+    return (owner._parameters if key in owner._parameters else owner._buffers), key
 
-    def __init__(self) -> None:
-        self.seed(0)
 
-    def seed(self, seed: int) -> None:
-        self._seed, self.drawn = seed, 0
-
-    def dropout(self, layer: Any, x: Any) -> Any:
-        if not layer.training or layer.p in (0, 1):
-            return nn.functional.dropout(x, layer.p, layer.training)
-        if not self.drawn:
-            self._bits = np.random.SFC64(self._seed)
-        self.drawn += 1
-        words = self._bits.random_raw((x.numel() + 1) // 2).view(np.uint32)[: x.numel()]
-        scales = np.multiply(words >= int(layer.p * _LEVELS), 1 / (1 - layer.p), dtype=np.float32)
-        mask = torch.from_numpy(scales).view(x.shape).to(x.dtype)
-        return x.mul_(mask) if layer.inplace else x * mask
+def _set_training(module: Any) -> None:
+    """Training mode, but for the parts that the user put in `eval()` while the whole was not."""
+    held = [part for part in module.modules() if not part.training] if module.training else []
+    module.train()
+    for part in held:
+        part.training = False

@@ -1,7 +1,7 @@
 """Between NumPy's arrays and torch's.
 
-Every torch operation, however small, hands the GIL to the other worker and waits to get it back. So copies and
-casts are left to NumPy, and `.data` stands in for `detach()`.
+Every torch operation, however small, hands the GIL to the other worker and waits to get it back. So on the CPU,
+copies and casts are left to NumPy, and `.data` stands in for `detach()`.
 """
 
 from typing import Any
@@ -10,26 +10,30 @@ import numpy as np
 import torch
 
 from fedloom.data.examples import Array
-from fedloom.trees import Nest, map_leaves
 
 
-def copied(array: Array) -> Any:
-    return torch.from_numpy(np.array(array, order="C"))
+def copied(array: Array, place: Any) -> Any:
+    return _on(np.array(array, order="C"), place)
 
 
-def viewed(array: Array) -> Any:
+def viewed(array: Array, place: Any) -> Any:
     """A tensor to read from, which shares the array's memory where torch allows that."""
-    return torch.from_numpy(array) if array.flags.writeable and array.flags.c_contiguous else copied(array)
+    return _on(array, place) if array.flags.writeable and array.flags.c_contiguous else copied(array, place)
 
 
 def as_array(tensor: Any) -> Array:
-    return np.asarray(tensor.data.numpy(), order="C")
+    return np.asarray((tensor.data if tensor.is_cpu else tensor.data.cpu()).numpy(), order="C")
 
 
 def cloned(tensor: Any) -> Any:
     """A copy with the same layout in memory."""
-    return torch.from_numpy(tensor.data.numpy().copy("K"))
+    return torch.from_numpy(tensor.data.numpy().copy("K")) if tensor.is_cpu else tensor.data.clone()
 
 
-def with_tensors(extras: Nest) -> Nest:
-    return map_leaves(lambda leaf: viewed(leaf) if isinstance(leaf, np.ndarray) else leaf, extras)
+def same(tensor: Any, other: Any) -> bool:
+    return np.array_equal(as_array(tensor), as_array(other), equal_nan=True)
+
+
+def _on(array: Array, place: Any) -> Any:
+    tensor = torch.from_numpy(array)
+    return tensor if place.type == "cpu" else tensor.to(place)

@@ -1,0 +1,68 @@
+"""Dropout from a generator of each client's own, where torch's would be shared by all threads and clients."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedloom.engines.torch.hardware import Hardware
+
+_LEVELS = 2**32
+# How many last axes share one draw.
+_SHARED_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
+
+
+class Masks:
+    """A client's masks are the same whether it trains alone or in a stack."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self.seed([0])
+
+    def serve(self, module: Any) -> None:
+        """Have the module's dropout layers draw from here."""
+        for part in module.modules():
+            if type(part) in _SHARED_AXES and "forward" not in vars(part):
+                part.forward = partial(self._dropout, part)
+
+    def seed(self, seeds: Sequence[int]) -> None:
+        """Start afresh, with a seed for each client."""
+        self._seeds, self._generators, self.drawn = seeds, dict[int, Any](), 0
+        self.choose([0], 0)
+
+    def choose(self, clients: Sequence[int], index: Any) -> None:
+        """Draw for these clients from now on. `index` picks from their masks: under vmap, it is a batched range."""
+        self._clients, self._index = clients, index
+
+    def _dropout(self, layer: Any, input: Any) -> Any:
+        x, shared = input, _SHARED_AXES[type(layer)]
+        if not layer.training or layer.p in (0, 1) or (shared and x.ndim != 2 + shared):
+            return type(layer).forward(layer, x)
+        self.drawn += 1
+        draw = self._on_device if self._hardware.accelerated else self._on_host
+        shape = (len(self._clients), *x.shape[: x.ndim - shared], *[1] * shared)
+        mask = draw(shape, layer.p)[self._index].to(x.dtype)
+        return x.mul_(mask) if layer.inplace else x * mask
+
+    def _on_host(self, shape: tuple[int, ...], rate: float) -> Any:
+        scales = np.empty(shape, np.float32)
+        for own, bits in zip(scales.reshape(len(scales), -1), self._each(np.random.SFC64), strict=True):
+            words = bits.random_raw((len(own) + 1) // 2).view(np.uint32)[: len(own)]
+            np.multiply(words >= int(rate * _LEVELS), np.float32(1 / (1 - rate)), out=own)
+        return torch.from_numpy(scales)
+
+    def _on_device(self, shape: tuple[int, ...], rate: float) -> Any:
+        kept = torch.empty(shape, dtype=torch.float32, device=self._hardware.place)
+        for own, generator in zip(kept, self._each(self._hardware.generator), strict=True):
+            own.bernoulli_(1 - rate, generator=generator)
+        return kept.div_(1 - rate)
+
+    def _each(self, make: Any) -> list[Any]:
+        """The chosen clients' generators. Most models have no dropout, so they are made when first needed."""
+        for client in self._clients:
+            if client not in self._generators:
+                self._generators[client] = make(self._seeds[client])
+        return [self._generators[client] for client in self._clients]

@@ -1,0 +1,79 @@
+"""Which clients train as one stack, and which of them take each step together."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from fedloom.data.examples import Array
+from fedloom.engines.engine import J, Job, row_specs
+from fedloom.engines.torch.plan import Plan
+from fedloom.trees import map_leaves
+
+
+class Stride(NamedTuple):
+    """One step of several clients, whose batches have the same length. So nothing is padded."""
+
+    clients: Array
+    steps: Array
+    """Which step it is for each, counted through all the clients' steps, end to end."""
+    length: int
+
+
+def strides(jobs: Sequence[Job]) -> Iterator[Stride]:
+    """Each client's steps in its own order. One whose batch is short waits until no longer batch is left."""
+    own = [np.concatenate([batches.lengths for batches in job.batches]) for job in jobs]
+    counts, lengths = np.array([len(each) for each in own]), np.concatenate(own)
+    ends = counts.cumsum()
+    steps, length = ends - counts, 0
+    while (waiting := np.flatnonzero(steps < ends)).size:
+        due = lengths[steps[waiting]]
+        length = int(due[due <= length].max(initial=0) or due.max())
+        clients = waiting[due == length]
+        yield Stride(clients, steps[clients], length)
+        steps[clients] += 1
+
+
+def groups(jobs: Iterable[J], plan: Plan, moving: Collection[str]) -> Iterator[list[J]]:
+    """The jobs in order: alone, or in stacks of neighbours that are alike. `moving` names the weights that move."""
+    if plan.stacking is None:
+        yield from ([job] for job in jobs)
+        return
+    for _, alike in groupby(jobs, key=lambda job: _likeness(job, moving)):
+        for group in _filled(alike, plan.stacking.most, plan.stacking.most_bytes, moving):
+            pays = len(group) >= plan.stacking.fewest and _mean_width(group) >= plan.stacking.fewest
+            yield from [group] if pays else ([job] for job in group)
+
+
+def _likeness(job: Job, moving: Collection[str]) -> object:
+    """Equal for clients that can be stacked. Weights that do not move have to be the very same arrays."""
+    if not isinstance(job.batches, list):
+        return object()
+    specs = {(row_specs(each.rows.columns()), each.rows.weights is None) for each in job.batches}
+    if len(specs) != 1:
+        return object()
+    fixed = tuple(id(array) for name, array in job.weights.items() if name not in moving)
+    return specs.pop(), fixed, map_leaves(np.shape, job.extras)
+
+
+def _filled(jobs: Iterable[J], most: int, most_bytes: int, moving: Collection[str]) -> Iterator[list[J]]:
+    group: list[J] = []
+    held = 0
+    for job in jobs:
+        if not isinstance(job.batches, list):
+            yield [job]
+            continue
+        size = sum(column.nbytes for batches in job.batches for column in batches.rows.columns())
+        size += sum(job.weights[name].nbytes for name in moving)
+        if group and (len(group) == most or held + size > most_bytes):
+            yield group
+            group, held = [], 0
+        group.append(job)
+        held += size
+    if group:
+        yield group
+
+
+def _mean_width(jobs: Sequence[Job]) -> float:
+    return float(np.mean([len(stride.clients) for stride in strides(jobs)]))

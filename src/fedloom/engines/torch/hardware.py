@@ -1,0 +1,108 @@
+"""The device that torch trains on, and what is done differently on a GPU."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedloom.engines.device import CPU, Device, require_present
+from fedloom.engines.global_seeds import seeded_alone
+from fedloom.errors import ModelError
+
+_MEND = "Leave out device, or install a build of torch for CUDA."
+
+
+def device_of(module: Any) -> Any:
+    """The torch device that holds the module's weights."""
+    found = {tensor.device for tensor in (*module.parameters(), *module.buffers())}
+    if len(found) > 1:
+        places = " and ".join(sorted(map(str, found)))
+        raise ModelError(f"The model's weights are on {places}. Move them to one device with net.to(...).")
+    place = found.pop() if found else torch.device("cpu")
+    if place.type == "meta":
+        raise ModelError('The model is on the "meta" device, so its weights have no values. Load them first.')
+    return place
+
+
+class Hardware:
+    """The device that was asked for, or else `home`, the torch device that the user's network is on."""
+
+    def __init__(self, asked: Device | None, home: Any) -> None:
+        if asked is None and home.type not in ("cpu", "cuda"):
+            raise ModelError(
+                f'The model is on "{home}", but torch modules train on the CPU or with CUDA. Pass device="cpu".'
+            )
+        self.device = asked or (CPU if home.type == "cpu" else Device("gpu", home.index))
+        if self.device != CPU:
+            gpus = [Device("gpu", number) for number in range(torch.cuda.device_count())]
+            require_present(self.device, [CPU, *gpus], "torch", _MEND)
+        self.place = torch.device("cpu") if self.device == CPU else torch.device("cuda", self.device.number)
+
+    @property
+    def accelerated(self) -> bool:
+        """Whether to train as suits a GPU. Tests turn it on for the CPU."""
+        return self.device != CPU
+
+    def free_bytes(self) -> int:
+        """A GPU's free memory, with what torch holds but does not use."""
+        spare = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
+        return int(torch.cuda.mem_get_info(self.place)[0] + spare)
+
+    def generator(self, seed: int) -> Any:
+        return torch.Generator(self.place).manual_seed(seed)
+
+    def global_draws(self) -> Any:
+        """A value that changes when anything is drawn from a global generator."""
+        _, words, *rest = np.random.get_state()  # noqa: NPY002
+        states = [np.asarray(words), torch.get_rng_state().numpy()]
+        if self.place.type == "cuda":
+            states.append(torch.cuda.get_rng_state(self.place).numpy())
+        return [state.tobytes() for state in states], random.getstate(), rest
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """`seeded_alone`, with the GPU's generator as well."""
+        with seeded_alone(seed), ExitStack() as restore:
+            if self.place.type == "cuda":
+                restore.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(self.place), self.place)
+                with torch.cuda.device(self.place):
+                    torch.cuda.manual_seed(seed)
+            yield
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """For calling the user's network: "cuda" means this GPU, and its convolutions repeat exactly."""
+        with ExitStack() as restore:
+            if self.place.type == "cuda":
+                restore.enter_context(torch.cuda.device(self.place))
+            if self.accelerated:
+                restore.enter_context(_REPEATABLE)
+            yield
+
+
+class _Repeatable:
+    """Holds cuDNN to deterministic algorithms. The settings are the process's, so the last thread out resets them."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        cudnn = torch.backends.cudnn
+        with self._lock:
+            if not self._users:
+                self._before = cudnn.deterministic, cudnn.benchmark
+                cudnn.deterministic, cudnn.benchmark = True, False
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = self._before
+
+
+_REPEATABLE = _Repeatable()
