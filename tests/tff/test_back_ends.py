@@ -17,7 +17,7 @@ needs_tensorflow = pytest.mark.skipif(not find_spec("tensorflow"), reason="Tenso
 
 
 def run(*arguments, **variables):
-    env = {name: value for name, value in os.environ.items() if name != "KERAS_BACKEND"} | variables
+    env = {name: value for name, value in os.environ.items() if not name.endswith("_BACKEND")} | variables
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=ROOT,
@@ -38,11 +38,11 @@ def test_every_check_on_tensorflow():
     assert " passed" in run("-m", "pytest", "tests/tff/on_tensorflow", *options, KERAS_BACKEND="tensorflow")
 
 
-@pytest.mark.slow
-@needs_tensorflow
-def test_tensorflow_may_be_imported_first(tmp_path):
-    program = "import tensorflow as tf, fedloom.tff, keras; print(keras.backend.backend())"
-    assert run("-c", program, KERAS_HOME=str(tmp_path)).split() == ["tensorflow"]
+def test_a_child_process_knows_that_it_inherited_only_a_default():
+    child = "import os, fedloom.backend as b; b.prefer_tensorflow(); print(os.environ['KERAS_BACKEND'])"
+    parent = f"import subprocess, sys, fedloom; subprocess.run([sys.executable, '-c', {child!r}])"
+    assert run("-c", parent).split() == ["tensorflow"]
+    assert run("-c", parent, KERAS_BACKEND="jax").split() == ["jax"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import gc
 import pickle
+from functools import partial
 
 import keras
 import numpy as np
@@ -83,6 +84,37 @@ def test_a_client_counts_by_the_rows_it_processed_and_results_nest_as_in_tff(pro
         "finalizer": {"update_non_finite": 0},
     }
     assert "trainable=<float32[3,1]>" in process.initialize.type_signature.formatted_representation()
+
+
+def test_results_do_not_depend_on_the_order_of_a_rounds_keys(monkeypatch):
+    class Ends(fl.metrics.Metric):
+        name = "ends"
+
+        def measure(self, seen):
+            return np.float64(len(seen.labels))
+
+        def result(self, total):
+            return {"rows": total}
+
+    step = fl.Simulation.step
+
+    def backwards(*arguments):
+        state, metrics = step(*arguments)
+        return state, dict(reversed(metrics.items()))
+
+    monkeypatch.setattr(fl.Simulation, "step", backwards)
+    for metrics, aggregator, train, aggregated in (
+        (["mae", "rmse"], fl.aggregate.Quantize(8), ["mae", "rmse"], {"bytes_sent", "bytes_uncompressed"}),
+        ([Ends()], tff.learning.robust_aggregator(), ["rows"], {"zeroing", "zeroing_norm", "zeroed_count"}),
+    ):
+        process = algorithms.build_weighted_fed_avg(
+            partial(from_keras_model, net(), "mse", SPEC, metrics=metrics),
+            sgd(0.1),
+            model_aggregator=aggregator,
+        )
+        found = process.next(process.initialize(), [dataset(4)]).metrics
+        assert list(found["client_work"]["train"]) == [*train, "loss", "num_examples", "num_batches"]
+        assert found["aggregator"].keys() - MEAN.keys() == aggregated
 
 
 def test_a_shuffled_dataset_has_a_new_order_in_every_round(process):

@@ -1,6 +1,6 @@
 """Training and evaluation, in the last spelling that TFF had and in the older ones."""
 
-from fedloom.tff.learning import algorithms, models, optimizers
+from fedloom.tff.learning import algorithms, models, optimizers, templates
 from fedloom.tff.learning.aggregators import compression_aggregator, dp_aggregator, robust_aggregator
 from fedloom.tff.learning.algorithms import ClientWeighting
 from fedloom.tff.learning.models import ModelWeights, from_keras_model
@@ -26,5 +26,6 @@ __all__ = [
     "optimizers",
     "robust_aggregator",
     "state_with_new_model_weights",
+    "templates",
 ]
 __getattr__ = explain_missing(__name__)

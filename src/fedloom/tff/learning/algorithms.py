@@ -17,7 +17,7 @@ from fedloom.tff.learning.aggregators import ModelAggregator
 from fedloom.tff.learning.evaluation import EvaluationProcess
 from fedloom.tff.learning.keras_optimizer import optimizer_from
 from fedloom.tff.learning.models import VariableModel, model_from
-from fedloom.tff.learning.process import LearningProcess
+from fedloom.tff.learning.process import TrainingProcess
 from fedloom.tff.learning.scheduled import Scheduled
 from fedloom.tff.missing import explain_missing
 
@@ -60,7 +60,7 @@ def build_weighted_fed_avg(
     client_weighting: ClientWeighting | None = ClientWeighting.NUM_EXAMPLES,
     model_aggregator: Any = None,
     **others: Any,
-) -> LearningProcess:
+) -> TrainingProcess:
     """FedAvg. The server's optimizer is SGD with rate 1 by default."""
     model = _model(model_fn, others)
     client = optimizer_from("client_optimizer_fn", client_optimizer_fn, model.parameters)
@@ -69,7 +69,7 @@ def build_weighted_fed_avg(
 
 def build_unweighted_fed_avg(
     model_fn: ModelFn, client_optimizer_fn: Any, server_optimizer_fn: Any = None, **others: Any
-) -> LearningProcess:
+) -> TrainingProcess:
     """FedAvg with one vote for each client."""
     return build_weighted_fed_avg(
         model_fn, client_optimizer_fn, server_optimizer_fn, client_weighting=ClientWeighting.UNIFORM, **others
@@ -85,7 +85,7 @@ def build_weighted_fed_prox(
     *,
     model_aggregator: Any = None,
     **others: Any,
-) -> LearningProcess:
+) -> TrainingProcess:
     """FedProx, with the paper's sign: the proximal term pulls a client towards the server's weights."""
     model = _model(model_fn, others)
     client = Proximal(
@@ -100,7 +100,7 @@ def build_unweighted_fed_prox(
     client_optimizer_fn: Any,
     server_optimizer_fn: Any = None,
     **others: Any,
-) -> LearningProcess:
+) -> TrainingProcess:
     """FedProx with one vote for each client."""
     return build_weighted_fed_prox(
         model_fn,
@@ -120,7 +120,7 @@ def build_weighted_fed_avg_with_optimizer_schedule(
     *,
     model_aggregator: Any = None,
     **others: Any,
-) -> LearningProcess:
+) -> TrainingProcess:
     """FedAvg with `client_optimizer_fn(client_learning_rate_fn(round))`, where rounds count from 0."""
     model = _model(model_fn, others)
     client = Scheduled(client_learning_rate_fn, client_optimizer_fn, model.parameters)
@@ -129,7 +129,7 @@ def build_weighted_fed_avg_with_optimizer_schedule(
 
 def build_fed_sgd(
     model_fn: ModelFn, server_optimizer_fn: Any = None, *, model_aggregator: Any = None, **others: Any
-) -> LearningProcess:
+) -> TrainingProcess:
     """FedSGD: the server's optimizer, SGD with rate 0.1 by default, gets the gradient over all rows."""
     server = SGD(0.1) if server_optimizer_fn is None else server_optimizer_fn
     return _process(_model(model_fn, others), SGD(1.0), server, None, model_aggregator, full_batch=True)
@@ -158,7 +158,7 @@ def _process(
     aggregator: Any,
     *,
     full_batch: bool = False,
-) -> LearningProcess:
+) -> TrainingProcess:
     if not isinstance(weighting, ClientWeighting | None):
         raise SettingError(f"client_weighting must be a tff.learning.ClientWeighting, not {weighting!r}.")
     if not isinstance(aggregator, ModelAggregator):
@@ -177,4 +177,4 @@ def _process(
         aggregator=aggregator.aggregator,
         weighting="uniform" if uniform else "processed",
     )
-    return LearningProcess(model, replace(algorithm, full_batch=full_batch), aggregator.clients_per_round)
+    return TrainingProcess(model, replace(algorithm, full_batch=full_batch), aggregator.clients_per_round)

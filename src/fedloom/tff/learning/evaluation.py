@@ -15,8 +15,8 @@ from fedloom.tff.learning.cohort import Cohort
 from fedloom.tff.learning.models import ModelWeights, VariableModel
 from fedloom.tff.learning.process import (
     LearningAlgorithmState,
+    LearningProcess,
     LearningProcessOutput,
-    Process,
     checked,
     pooled,
 )
@@ -28,14 +28,13 @@ class _Totals(NamedTuple):
     batches: int
 
 
-class EvaluationProcess(Process):
+class EvaluationProcess(LearningProcess):
     """Give it weights with `set_model_weights`; `next` changes none."""
 
     def __init__(self, model: VariableModel) -> None:
         super().__init__(model, fedavg(SGD(0.0)))
 
     def next(self, state: LearningAlgorithmState, client_data: Any) -> LearningProcessOutput:
-        """Evaluate on a list with, for each client, anything that yields batches."""
         earlier = checked(state).client_work
         if not isinstance(earlier, _Totals) and earlier != ():
             raise SettingError(

@@ -65,7 +65,12 @@ def paired(model: ModelWeights, given: Any) -> list[tuple[Any, Any]]:
 
 
 class VariableModel:
-    """What `from_keras_model` gives. `model` is the same as a `fedloom.Model`."""
+    """What `from_keras_model` gives.
+
+    Attributes:
+        input_spec: As it was given.
+        model: The same model as a `fedloom.Model`.
+    """
 
     def __init__(self, model: Model, input_spec: Any, spec: InputSpec) -> None:
         self.model, self.input_spec, self.spec = model, input_spec, spec
@@ -78,10 +83,12 @@ class VariableModel:
 
     @property
     def trainable_variables(self) -> Sequence[Any]:
+        """The Keras model's `trainable_weights`."""
         return self._variables.trainable
 
     @property
     def non_trainable_variables(self) -> Sequence[Any]:
+        """The Keras model's `non_trainable_weights`."""
         return self._variables.non_trainable
 
     @property

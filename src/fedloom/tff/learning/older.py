@@ -8,8 +8,8 @@ from fedloom.tff.learning.algorithms import ClientWeighting, ModelFn, build_fed_
 from fedloom.tff.learning.models import ModelWeights
 from fedloom.tff.learning.process import (
     LearningAlgorithmState,
-    LearningProcess,
     LearningProcessOutput,
+    TrainingProcess,
     with_weights,
 )
 
@@ -17,7 +17,7 @@ from fedloom.tff.learning.process import (
 class IterativeProcess:
     """A learning process whose metrics are `broadcast`, `aggregation` and `train`."""
 
-    def __init__(self, process: LearningProcess) -> None:
+    def __init__(self, process: TrainingProcess) -> None:
         self._process = process
 
     def next(self, server_state: LearningAlgorithmState, federated_dataset: Any) -> LearningProcessOutput:

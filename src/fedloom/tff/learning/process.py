@@ -1,6 +1,7 @@
 """A `fedloom.Simulation` behind TFF's `initialize` and `next`."""
 
 import random
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -20,6 +21,8 @@ from fedloom.tff.learning.scheduled import Scheduled
 from fedloom.tff.missing import not_offered
 from fedloom.trees import is_finite, map_leaves
 
+_COUNTS = ("processed", "synthetic", "steps", "clients", "rejected")
+
 
 class LearningAlgorithmState(NamedTuple):
     """A value: `next` returns a new one, and the old one stays usable."""
@@ -37,6 +40,8 @@ class LearningAlgorithmState(NamedTuple):
 
 
 class LearningProcessOutput(NamedTuple):
+    """The state after a round, and its metrics in TFF's nesting."""
+
     state: LearningAlgorithmState
     metrics: dict[str, Any]
 
@@ -55,16 +60,28 @@ def checked(state: Any) -> LearningAlgorithmState:
 
 def pooled(metrics: Mapping[str, Any], model: VariableModel, examples: int, batches: int) -> dict[str, Any]:
     """The model's metrics and loss with the two counts, in TFF's order and types."""
-    left_out = {"loss", *(f"{head.prefix}loss" for head in model.model.heads)}
-    names = [*(name for name in metrics if name not in left_out), "loss"]
+    names = [*(name for name in metrics if name not in _loss_names(model)), "loss"]
     found: dict[str, Any] = OrderedDict((name, np.asarray(metrics[name], np.float32)[()]) for name in names)
     found.setdefault("num_examples", np.int64(examples))
     found.setdefault("num_batches", np.int64(batches))
     return found
 
 
-class Process:
-    """What training and evaluation share. `simulation` is the `fedloom.Simulation` that does the work."""
+def _metric_names(model: VariableModel) -> list[str]:
+    return [head.prefix + metric.name for head in model.model.heads for metric in head.metrics]
+
+
+def _loss_names(model: VariableModel) -> list[str]:
+    return ["loss", *(f"{head.prefix}loss" for head in model.model.heads)]
+
+
+class LearningProcess(ABC):
+    """What the builders give, for training or for evaluation.
+
+    Attributes:
+        initialize: Call it for the first state.
+        simulation: The `fedloom.Simulation` that does the work.
+    """
 
     def __init__(
         self, model: VariableModel, algorithm: Algorithm, clients_per_round: int | None = None
@@ -77,6 +94,10 @@ class Process:
         )
         self._start = self.simulation.init()
         self.initialize = _Initialize(self._first_state)
+
+    @abstractmethod
+    def next(self, state: LearningAlgorithmState, client_data: Any) -> LearningProcessOutput:
+        """One round on a list with, for each client, anything that yields batches."""
 
     def get_model_weights(self, state: LearningAlgorithmState) -> ModelWeights:
         """The state's weights."""
@@ -98,11 +119,10 @@ class Process:
         return self._start.with_weights(self._model.by_name(weights))
 
 
-class LearningProcess(Process):
+class TrainingProcess(LearningProcess):
     """Federated training, one round for each call of `next`."""
 
     def next(self, state: LearningAlgorithmState, client_data: Any) -> LearningProcessOutput:
-        """One round on a list with, for each client, anything that yields batches."""
         before, algorithm = self.to_fedloom(state), self.simulation.algorithm
         cohort = Cohort(client_data, self._model, whole=algorithm.full_batch)
         after, flat = self.simulation.step(before, cohort)
@@ -114,19 +134,20 @@ class LearningProcess(Process):
         if diverged:
             after = replace(after, weights=before.weights, server=before.server)
 
-        # A step's metrics are the model's, then the counts from "processed" to "rejected", then the aggregator's.
-        names = list(flat)
-        own = {name: flat[name] for name in names[: names.index("processed")]}
-        rest = {name: flat[name] for name in names[names.index("rejected") + 1 :]}
+        named = {name: value for name, value in flat.items() if name not in _COUNTS}
+        declared = [*_metric_names(self._model), *_loss_names(self._model)]
+        own = {name: named.pop(name) for name in declared if name in named}
+        nested = measurements(algorithm.aggregator, after.aggregator, named, algorithm.weighting != "uniform")
+        # What is left is another aggregator's, unless a metric gave a dict, whose keys nothing declares.
+        (nested if own.keys() >= set(declared) else own).update(named)
         batches = sum(count for client, count in cohort.num_batches.items() if client not in flat["rejected"])
         work: dict[str, Any] = OrderedDict(train=pooled(own, self._model, flat["processed"], batches))
         if isinstance(algorithm.client_optimizer, Scheduled):
             work["client_learning_rate"] = np.float32(algorithm.client_optimizer.rate_in(before.round))
-        nested = measurements(algorithm.aggregator, after.aggregator, rest, algorithm.weighting != "uniform")
         metrics = OrderedDict(
             distributor=(),
             client_work=work,
-            aggregator=nested | rest,
+            aggregator=nested,
             finalizer=OrderedDict(update_non_finite=np.int32(diverged)),
         )
         return LearningProcessOutput(self.from_fedloom(after), metrics)
