@@ -9,7 +9,7 @@ from PIL import Image
 from sklearn import metrics
 
 import fedloom as fl
-from fedloom.experiments import Predictor, load_experiment, read_outcome
+from fedloom.experiments import AutoModel, Experiment, Predictor, load_experiment, read_outcome
 from fedloom.experiments.trial import Bench
 
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")
@@ -60,7 +60,8 @@ def test_a_quantity_in_large_units_is_learnt(file, command, tmp_path):
         "area,price\n" + "".join(f"{a},{50_000 + 3000 * a}\n" for a in area)
     )
     changes = ["--set", "data.label=price", "--set", "rounds=10"]
-    assert "to predict a quantity" in command("run", file, *changes).stdout
+    said = command("run", file, *changes, "--set", "training.device=cpu").stdout
+    assert "to predict a quantity. Device: cpu." in said
     assert command("export", file, tmp_path / "model", *changes).exit_code == 0
     assert Predictor(tmp_path / "model").predict(np.array([[100.0]])) == pytest.approx([350_000], rel=1e-3)
 
@@ -156,8 +157,6 @@ def test_own_code_prints_beside_the_json_and_ctrl_c_saves(file, command, tmp_pat
 
 @pytest.mark.slow
 def test_client_ids_stay_text_in_a_spreadsheet(tmp_path):
-    from fedloom.experiments import AutoModel, Experiment
-
     rows = {"x": np.arange(20.0).reshape(10, 2), "y": np.arange(10) % 2}
     clients = fl.from_clients({"=1+1": rows, "007": rows})
     outcome = Experiment(clients, AutoModel(), fl.algorithms.fedavg(fl.optim.SGD(0.1)), 1).run(tmp_path)
@@ -167,9 +166,33 @@ def test_client_ids_stay_text_in_a_spreadsheet(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_torch_model_is_exported_as_weights(tmp_path):
-    from fedloom.experiments import Experiment
+def test_what_would_predict_wrongly_is_refused(tmp_path):
+    import keras
 
+    def build():
+        return keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), keras.layers.Dense(2, name="own")])
+
+    def silent(labels, outputs):
+        return keras.ops.sparse_categorical_crossentropy(labels, outputs, from_logits=True)
+
+    rows, sgd = {"x": np.eye(2)[np.arange(20) % 2], "y": np.arange(20) % 2}, fl.optim.SGD(0.5)
+    experiment = Experiment(rows, fl.Model(build, silent), fl.algorithms.fedavg(sgd), 20)
+    experiment.run(tmp_path / "run")
+    experiment.export(tmp_path / "run", tmp_path / "model")
+    assert Predictor(tmp_path / "model").predict(np.eye(2)).tolist() == ["0", "1"]
+    with pytest.raises(fl.FedloomError, match="whether its outputs are logits"):
+        Predictor(tmp_path / "model").probabilities(np.eye(2))
+
+    clients = fl.from_clients({"a": rows, "b": rows | {"y": 1 - rows["y"]}})
+    personal = experiment.changed(algorithm=fl.algorithms.fedper(sgd, personal="own"), train=clients)
+    # The two clients disagree on every row, so only their own layers can be right for both.
+    assert personal.run(tmp_path / "personal").confusion_matrix == [[4, 0], [0, 4]]
+    with pytest.raises(fl.FedloomError, match="layers of its own"):
+        personal.export(tmp_path / "personal", tmp_path / "model")
+
+
+@pytest.mark.slow
+def test_a_torch_model_is_exported_as_weights(tmp_path):
     torch = pytest.importorskip("torch")
     x = np.linspace(-1, 1, 50, dtype=np.float32)[:, None]
     model = fl.Model(lambda: torch.nn.Linear(1, 1), torch.nn.BCEWithLogitsLoss(), ["accuracy"])

@@ -83,6 +83,7 @@ def test_an_arm_and_a_condition_can_change_one_table(file):
         ("batch_size=3", ["training.batch_size"]),
         ("training.batchsize=3", ["training", 'mean "batch_size"']),
         ("training.shuffle=no", ["training.shuffle", "true or false"]),
+        ("training.device=gpu:99", ['"gpu:99"', "sees only"]),
         ("training.clients_per_round=9", ["clients_per_round", "only 4"]),
         ("algorithm.type=FedAvg", ["algorithm.type", 'mean "fedavg"']),
         ("algorithm.weighting=unifrom", ["algorithm.weighting", 'mean "uniform"']),

@@ -9,7 +9,7 @@ from scipy import stats
 
 import fedloom as fl
 from fedloom.experiments import AutoModel, Experiment, Linear, Outcome, Study, read_study
-from fedloom.experiments.gains import gain_of, interval
+from fedloom.experiments.gains import direction, gain_of, interval, is_share
 from fedloom.experiments.overlap import count_overlap
 from fedloom.experiments.splitting import split
 from fedloom.generative import ConditionalGAN
@@ -33,7 +33,7 @@ def base():
 
 
 def finished(values):
-    blank = Outcome(None, 0, 1, None, {}, None, None, None, {"skew": 0.5}, {}, {}, {}, None)
+    blank = Outcome(None, 0, 1, None, "cpu", {}, None, None, None, {"skew": 0.5}, {}, {}, {}, None)
     return {seed: replace(blank, test={"accuracy": value}) for seed, value in values.items()}
 
 
@@ -56,6 +56,18 @@ def test_only_seeds_with_both_results_are_paired():
     assert (gain.runs, gain.pairs, gain.low, gain.high) == (2, 1, None, None)
     assert (gain.mean, gain.gain) == pytest.approx((0.8, 0.2))
     assert gain_of("c", "a", "accuracy", {}, finished({0: 0.5})).gain is None
+
+
+def test_a_change_to_training_keeps_its_other_keys(base):
+    expected = {"clients_per_round": 3, "batch_size": 5, "epochs": 2}
+    assert base.changed(training={"epochs": 2}, batch_size=5).training == expected
+
+
+@pytest.mark.parametrize(
+    ("metric", "share", "sign"), [("f1_macro", True, 1), ("recall_loss", False, -1), ("mine", False, 0)]
+)
+def test_what_a_metrics_name_tells(metric, share, sign):
+    assert (is_share(metric), direction(metric)) == (share, sign)
 
 
 def test_the_parts_of_a_split_share_no_row():

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from fedloom.experiments import write_report
 from fedloom.experiments.outcome import write_outcome
-from fedloom.experiments.report import write_report
 from fedloom.experiments.results import StudyResult, StudyRun, write_index
 
 
@@ -71,6 +71,7 @@ def _outcome(folder, test, clients=None, **changes):
     result = {
         "seed": 0,
         "rounds": 1,
+        "device": "gpu:1",
         "test": test,
         "data": data | {"client_tests": "own"},
         "overlap": {"training": 0, "pool": 0},

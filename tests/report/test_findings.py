@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import fedloom as fl
 from fedloom.cli.report import report
-from fedloom.experiments.report import write_report
+from fedloom.experiments import write_report
 
 
 def test_the_headline_gives_every_arm_with_its_interval(written_study, page_of):
@@ -30,6 +30,7 @@ def test_the_headline_gives_every_arm_with_its_interval(written_study, page_of):
         "Within a seed, every arm has the same cohorts and local steps.",
         "No test row also appears in training or in a pool.",
     ]
+    assert "gpu:1" in page.path.read_text("utf-8")
     assert {"up", "down", "flat"} <= set(page.drawn("gain"))
 
 

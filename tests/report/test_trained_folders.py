@@ -95,6 +95,20 @@ def test_costs_are_counted(page):
     assert list(page.table("Local steps").values())[1:] == ["2", "6", "12", "36", "0", "4.7 kB"]
 
 
+def test_frozen_weights_are_not_counted_as_uploads_and_nan_outputs_as_no_matrix(tmp_path, page_of):
+    from keras import Input, Sequential, layers
+
+    net = Sequential(
+        [Input((8, 8)), layers.Flatten(), layers.Dense(9, trainable=False), layers.Dense(3, "softmax")]
+    )
+    model = fl.Model(net, "sparse_categorical_crossentropy", ["confusion_matrix"])
+    test = _images(6, 1) | {"x": np.full((6, 8, 8), np.nan, np.float32)}
+    fl.Simulation(model, fl.from_clients({"a": _images(6, 0)}), FEDAVG).run(1, test=test, out=tmp_path)
+    page = page_of(tmp_path)
+    assert page.table("Local steps")["Uploads, whole"] == f"{4 * (9 * 3 + 3)} bytes"
+    assert "Confusion between classes" not in page.titles
+
+
 def test_a_bare_run_shows_its_privacy_and_goes_on_afterwards(tmp_path, page_of):
     pytest.importorskip("dp_accounting")
     clients = fl.from_clients({str(n): _images(6, n) for n in range(4)})

@@ -1,12 +1,15 @@
 """The `fedloom` command: arguments in, text out."""
 
 import functools
+import io
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+import fedloom
 from fedloom.cli.data import convert, inspect
 from fedloom.cli.demo import demo
 from fedloom.cli.experiments import export, run, study
@@ -19,9 +22,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        typer.echo(f"fedloom {version('fedloom')}")
+        typer.echo(f"fedloom {fedloom.__version__}")
         raise typer.Exit
 
 
@@ -32,6 +33,9 @@ def main(
     ] = False,
 ) -> None:
     """Simulate federated learning on your own model and your own clients' data."""
+    # Piped output on Windows is in the locale's encoding, which may lack the letters of a client's name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:

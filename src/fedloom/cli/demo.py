@@ -41,10 +41,10 @@ def demo(
         typer.echo(f"{name:<24}{accuracy:.2%} held-out accuracy after {steps:,} steps{gap}")
     typer.echo(
         f"\nThese are the last round's figures for one seed, on {baseline.data['test_rows']:,} test images, "
-        "so a gap of a few points may be chance."
+        f"so a gap of a few points may be chance. Device: {baseline.device}."
     )
 
-    from fedloom.experiments.report import write_report
+    from fedloom.experiments import write_report
 
     page = write_report(runs, out, title="Does augmenting clients help? FedAvg on Fashion-MNIST")
     typer.echo(

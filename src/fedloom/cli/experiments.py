@@ -49,11 +49,13 @@ def study(file: File, changes: Changes = None, out: Out = None, as_json: AsJson 
     with redirect_stdout(sys.stderr):
         result = load_study(file, changes or ()).run(out or default_folder(file, "-study"), progress=True)
     if as_json:
+        gains = list(map(asdict, result.gains))
         typer.echo(
-            _json(asdict(result) | {"gains": list(map(asdict, result.gains)), "notes": result.notes()})
+            _json(asdict(result) | {"gains": gains, "devices": result.devices, "notes": result.notes()})
         )
     else:
-        typer.echo(f"{result}\n\nThe table is gains.csv and the figure gain.png, in {quoted(result.folder)}.")
+        typer.echo(f"{result}\n\nDevice: {', '.join(result.devices) or 'none'}.")
+        typer.echo(f"The table is gains.csv and the figure gain.png, in {quoted(result.folder)}.")
     if result.failed:
         raise typer.Exit(_SOME_RUNS_FAILED)
 
@@ -88,10 +90,12 @@ def _json(value: dict[str, Any]) -> str:
 
 
 def _summary(outcome: "Outcome") -> str:
+    from fedloom.experiments.outcome import OVERLAPS
+
     data = outcome.data
     target = "a quantity" if outcome.classes is None else f"{len(outcome.classes):,} classes"
     clients = f"{data['clients']:,} client{'s' * (data['clients'] != 1)}"
-    lines = [f"Trained on {data['rows']:,} rows of {clients}, to predict {target}."]
+    lines = [f"Trained on {data['rows']:,} rows of {clients}, to predict {target}. Device: {outcome.device}."]
     for name, metrics in ("Validation", outcome.validation), ("Test", outcome.test):
         if metrics:
             numbers = [
@@ -102,7 +106,7 @@ def _summary(outcome: "Outcome") -> str:
             lines.append(
                 f"{name}, on {metrics['examples']:,} rows after the last round: {', '.join(numbers)}"
             )
-    for place, words in ("training", "in training"), ("pool", "in the pool"):
+    for place, words in OVERLAPS.items():
         if outcome.overlap[place]:
             lines.append(f"{outcome.overlap[place]:,} of the test rows also appear {words}.")
     return "\n".join([*lines, f"The run is in {quoted(outcome.folder)}."])

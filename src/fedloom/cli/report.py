@@ -20,7 +20,7 @@ def report(
     title: Annotated[str | None, typer.Option(help="The page's name; by default, the folder's.")] = None,
 ) -> None:
     """Write one HTML page of the results, which needs no other file, and its figures as PNG and SVG."""
-    from fedloom.experiments.report import write_report
+    from fedloom.experiments import write_report
 
     page = write_report(folder, out, title=title)
     typer.echo(f"The report is {quoted(page)}. Its figures are beside it, as PNG and SVG.")

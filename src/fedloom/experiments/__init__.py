@@ -7,6 +7,7 @@ from fedloom.experiments.networks import CNN, MLP, Linear
 from fedloom.experiments.outcome import Outcome, read_outcome
 from fedloom.experiments.pool import Pool
 from fedloom.experiments.predictor import Predictor
+from fedloom.experiments.report import write_report
 from fedloom.experiments.results import StudyResult, StudyRun, read_study
 from fedloom.experiments.study import Study
 from fedloom.experiments.task import AutoModel, Task
@@ -29,4 +30,5 @@ __all__ = [
     "load_study",
     "read_outcome",
     "read_study",
+    "write_report",
 ]

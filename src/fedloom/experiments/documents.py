@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,13 @@ from fedloom.errors import DataError, quoted
 from fedloom.formats import atomic
 
 VERSION = 1
+
+
+class DamagedError(DataError):
+    """A file of ours that cannot be understood, and so may be written again."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{quoted(path)} is damaged. Restore it from a copy, or make it again.")
 
 
 def write(path: Path, content: bytes) -> None:
@@ -38,16 +46,30 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
             f"Cannot read {quoted(path)}: {error.strerror}. Is this the {kind}'s folder?"
         ) from error
     except ValueError:
-        contents = None
+        raise DamagedError(path) from None
     if not isinstance(contents, dict) or contents.pop("format", None) != f"fedloom-{kind}":
-        raise DataError(f"{quoted(path)} is damaged, or is not fedloom's. Move it away, and run again.")
-    if contents.pop("version", None) not in range(1, VERSION + 1):
-        raise DataError(f"{quoted(path)} was written by a newer fedloom. Upgrade to read it.")
+        raise DataError(f"{quoted(path)} is not fedloom's, and was left alone. Choose another folder.")
+    if type(version := contents.pop("version", None)) is not int or version < 1:
+        raise DamagedError(path)
+    if version > VERSION:
+        raise DataError(
+            f"{quoted(path)} has version {version} of its format, and this fedloom reads up to version "
+            f"{VERSION}. It was left alone. Upgrade fedloom."
+        )
     return contents
+
+
+def check_replaceable(path: Path, kind: str) -> None:
+    """Refuse to write over another program's file, or a newer fedloom's."""
+    if path.exists():
+        with suppress(DamagedError):
+            read_json(path, kind)
 
 
 def plain(value: Any) -> Any:
     """As strict JSON holds it: a number that is not finite becomes None."""
+    if type(value) in (int, str):  # Most of a large file, and the checks below are slow.
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):

@@ -22,7 +22,7 @@ from fedloom.partition import Partitioner
 from fedloom.simulation import Simulation
 
 _SET_HERE = {"augment", "seed", "validation", "test", "out", "note", "progress", "start", "state"}
-TRAINING = {
+TRAINING_KEYS = {
     name: parameter
     for function in (Simulation, Simulation.run)
     for name, parameter in inspect.signature(function).parameters.items()
@@ -44,7 +44,7 @@ class Experiment:
         partition: Deals out the rows that remain. Without it, `train`'s own clients stay.
         augment: A list of steps, or a function from the `Pool` to such a list.
         seed: Fixes the held-out rows, the pool, the partition and the run.
-        training: Other arguments of `Simulation` and `Simulation.run`, such as `batch_size`.
+        training: Other arguments of `Simulation` and `Simulation.run`, such as `batch_size` and `device`.
         file: The experiment file's path and tables, to be recorded with the result.
     """
 
@@ -70,17 +70,17 @@ class Experiment:
                 "An experiment needs test data. Give some, or a fraction to hold out: test=0.2."
             )
         for name in self.training:
-            if name not in TRAINING:
-                raise SettingError(f"training: {unknown('setting', name, TRAINING)}")
+            if name not in TRAINING_KEYS:
+                raise SettingError(f"training: {unknown('setting', name, TRAINING_KEYS)}")
 
     def changed(self, **changes: Any) -> "Experiment":
-        """A copy with other values for some arguments, or for some keys of `training`."""
+        """A copy with other values for some arguments, or for some keys of `training`, whose others stay."""
         own = [each.name for each in fields(self)]
         for name in changes:
-            if name not in own and name not in TRAINING:
-                raise unknown("setting", name, [*own, *TRAINING])
-        training = {**changes.pop("training", self.training)}
-        training |= {name: changes.pop(name) for name in TRAINING if name in changes}
+            if name not in own and name not in TRAINING_KEYS:
+                raise unknown("setting", name, [*own, *TRAINING_KEYS])
+        training = {**self.training, **changes.pop("training", {})}
+        training |= {name: changes.pop(name) for name in TRAINING_KEYS if name in changes}
         return replace(self, **changes, training=training)
 
     def run(self, out: str | PathLike[str], *, progress: bool | None = None) -> Outcome:
@@ -95,5 +95,8 @@ class Experiment:
         folder = Path(out).expanduser()
         # A study keeps its runs' generators together.
         homes = [each / "generators" for each in (folder, *folder.absolute().parents[:3])]
-        trial = Bench(next(filter(Path.is_dir, homes), None)).trial(self, self.seed, folder)
+        # The device that it trained on need not be here.
+        trial = Bench(next(filter(Path.is_dir, homes), None)).trial(
+            self.changed(device=None), self.seed, folder
+        )
         export(trial.simulation, trial.finished_state(), Path(to).expanduser())

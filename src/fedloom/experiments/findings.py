@@ -1,6 +1,6 @@
 """What a finished run is asked while its model and data are still at hand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,9 +17,14 @@ from fedloom.data.memory import from_arrays
 from fedloom.errors import DataError, ModelError
 from fedloom.experiments.overlap import count_overlap
 from fedloom.experiments.splitting import Data, Split, count_real
+from fedloom.metrics.counted import ConfusionMatrix
 from fedloom.partition import Like
 from fedloom.simulation import Run, Simulation, State
+from fedloom.simulation.evaluation import pieces_of, real_pieces
 from fedloom.simulation.folder.fingerprints import digest
+from fedloom.simulation.own_weights import own_weights
+from fedloom.simulation.scoring import Task, scored
+from fedloom.simulation.tally import Tally, measure
 
 _SAMPLES = 24
 _MOST_CLASSES = 1000
@@ -27,18 +32,17 @@ _MOST_CLASSES = 1000
 
 def of_run(simulation: Simulation, split: Split, run: Run) -> dict[str, Any]:
     """Most of `result.json`."""
-    clients, last = _clients(simulation), run.history[-1]
-    matrix = _confusion_matrix(simulation, run.state, split.test)
-    named = clients.classes or ()
-    classes = [named[i] if i < len(named) else str(i) for i in range(len(matrix))] if matrix else None
+    last = run.history[-1]
+    classes = class_names(simulation)
     counted = _counted(simulation, classes)
     client_tests = "like" if counted.labels and classes else None
     return {
         "seed": simulation.seed,
+        "device": simulation.device,
         "test": _after("test_", last),
         "validation": _after("validation_", last),
         "classes": classes,
-        "confusion_matrix": matrix,
+        "confusion_matrix": _confusion_matrix(simulation, run.state, split.test, classes),
         "data": {
             "clients": counted.clients,
             "rows": counted.rows,
@@ -98,6 +102,14 @@ def samples(simulation: Simulation) -> dict[str, Array]:
     )
 
 
+def class_names(simulation: Simulation) -> list[str] | None:
+    """A name for each class that the model tells apart. None unless it picks one class for its one target."""
+    named, count = _clients(simulation).classes or (), simulation.binding.num_classes
+    if len(simulation.model.heads) > 1 or not count:
+        return None
+    return [named[i] if i < len(named) else str(i) for i in range(count)]
+
+
 def _clients(simulation: Simulation) -> Federation:
     assert simulation.clients is not None
     return simulation.clients
@@ -116,17 +128,24 @@ def _counted(simulation: Simulation, classes: Sequence[str] | None) -> Descripti
     return _clients(simulation).describe()
 
 
-def _confusion_matrix(simulation: Simulation, state: State, test: Data) -> list[list[int]] | None:
-    if len(simulation.model.heads) > 1 or not 0 < (simulation.binding.num_classes or 0) <= _MOST_CLASSES:
+def _confusion_matrix(
+    simulation: Simulation, state: State, test: Data, classes: Sequence[str] | None
+) -> list[list[int]] | None:
+    if classes is None or len(classes) > _MOST_CLASSES:
         return None
-    model = replace(simulation.model, metrics=["confusion_matrix"])
-    settings: dict[str, Any] = simulation.settings() | {"augment": ()}
-    counter = Simulation(model, simulation.clients, **settings)
+    engine, pieces = simulation.binding.engine, real_pieces(pieces_of(test, simulation.model.input_columns))
+    tasks: Iterable[Task] = [(state.weights, pieces)]
+    if isinstance(test, Federation) and (own := own_weights(simulation, state)):
+        tasks = ((weights, [piece]) for weights, piece in zip(own(test), pieces, strict=True))
+    heads = [replace(simulation.model.heads[0], key=None, metrics=(ConfusionMatrix("matrix"),))]
+    tally = Tally(engine, heads)
     try:
-        (matrix,) = (value for key, value in counter.evaluate(state, test).items() if key.endswith("matrix"))
-    except ModelError:
+        for batch in scored(simulation, tasks):
+            tally.add(measure(engine, batch.targets, slice(None), batch.lengths, batch.scores, heads))
+    except ModelError:  # The loss does not say how to read the outputs.
         return None
-    return list(matrix) if np.ndim(matrix) == 2 else None
+    matrix = tally.result()["matrix"]
+    return list(matrix) if np.ndim(matrix) == 2 and np.isfinite(matrix).all() else None
 
 
 def _overlap(simulation: Simulation, split: Split) -> dict[str, int]:

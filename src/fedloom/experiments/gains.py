@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from fedloom.experiments.outcome import Outcome
 
 _CONFIDENCE = 0.95
+_SHARES = {"accuracy", "acc", "precision", "recall", "f1", "auc"}
+_ERRORS = {"loss", "error", "mae", "mse", "rmse", "perplexity", "crossentropy"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,14 @@ def interval(differences: Sequence[float]) -> tuple[float, float] | tuple[None, 
 
 def is_share(metric: str) -> bool:
     """Whether a metric runs from 0 to 1, and so is spoken of in percent and points."""
-    return not {"accuracy", "acc", "precision", "recall", "f1", "auc"}.isdisjoint(metric.lower().split("_"))
+    words = set(metric.lower().split("_"))
+    return bool(words & _SHARES) and not words & _ERRORS
+
+
+def direction(metric: str) -> int:
+    """1 if more is better, -1 if less is, and 0 if the name does not tell."""
+    words = set(metric.lower().split("_"))
+    return -1 if words & _ERRORS else int(bool(words & {*_SHARES, "r2"}))
 
 
 def _values(runs: Mapping[int, Outcome], metric: str) -> dict[int, float]:

@@ -16,6 +16,8 @@ from fedloom.tables import csv_bytes
 
 RESULT = "result.json"
 TRAINING = "training"
+OVERLAPS = {"training": "in training", "pool": "in a pool"}
+"""The keys of `Outcome.overlap`, each with its words."""
 _CLIENTS = "clients.json"
 _SAMPLES = "samples.npz"
 
@@ -28,6 +30,7 @@ class Outcome:
     seed: int
     rounds: int
     patience: int | None = field(repr=False)
+    device: str = field(repr=False)
     test: dict[str, Any]
     validation: dict[str, Any] | None
     classes: list[str] | None = field(repr=False)
@@ -63,7 +66,7 @@ def read_outcome(folder: str | PathLike[str]) -> Outcome:
     try:
         return Outcome(folder, *(found[each.name] for each in fields(Outcome)[1:]))
     except KeyError as error:
-        raise DataError(f"{quoted(folder / RESULT)} is damaged. Run the experiment again.") from error
+        raise documents.DamagedError(folder / RESULT) from error
 
 
 def write_outcome(

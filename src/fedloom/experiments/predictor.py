@@ -17,6 +17,7 @@ from fedloom.data.standardize import Standardize
 from fedloom.data.table import from_table
 from fedloom.errors import DataError, SettingError, name_of, quoted
 from fedloom.experiments import documents
+from fedloom.experiments.findings import class_names
 from fedloom.simulation import Simulation, State
 
 _ABOUT, _KERAS, _TORCH = "model.json", "model.keras", "model.safetensors"
@@ -27,13 +28,19 @@ def export(simulation: Simulation, state: State, folder: Path) -> None:
     model, clients, net = simulation.model, simulation.clients, simulation.export(state)
     if len(model.heads) > 1 or not isinstance(model.inputs, str):
         raise SettingError("Only a model of one input and one output is exported so. Use Simulation.export.")
+    if simulation.algorithm.is_personal:
+        raise SettingError(
+            "Each client has layers of its own, and the server's copies of them were never trained. "
+            "Use Simulation.export(state, client_id)."
+        )
     assert clients is not None
     documents.check_ours(folder, _ABOUT, "an exported model")
-    scaling, count = model.preprocess, simulation.binding.num_classes
+    documents.check_replaceable(folder / _ABOUT, "model")
+    scaling, labels = model.preprocess, simulation.engine_of(state).labels[0]
     about = {
         "input": model.inputs,
-        "classes": clients.classes or (count and list(map(str, range(count)))),
-        "logits": simulation.engine_of(state).labels[0].logits,
+        "classes": class_names(simulation),
+        "logits": False if labels.activation in ("sigmoid", "softmax") else labels.logits,
         "encoding": clients.encoding,
         "scaling": scaling.to_dict() if isinstance(scaling, Standardize) else None,
         "preprocess": None if scaling is None or isinstance(scaling, Standardize) else name_of(scaling),
@@ -44,7 +51,7 @@ def export(simulation: Simulation, state: State, folder: Path) -> None:
         net.save(folder / _KERAS)
     else:
         (folder / _KERAS).unlink(missing_ok=True)
-        weights = {name: value.cpu().numpy() for name, value in net.state_dict().items()}
+        weights = {name: value.cpu().contiguous().numpy() for name, value in net.state_dict().items()}
         documents.write(folder / _TORCH, safetensors.numpy.save(weights))
 
 
@@ -57,7 +64,7 @@ class Predictor:
 
     Attributes:
         net: The Keras or torch network.
-        classes: The classes' names, or None if the model predicts a quantity.
+        classes: The classes' names, or None if the model does not pick one class.
     """
 
     def __init__(
@@ -78,23 +85,32 @@ class Predictor:
         self.net = _network(folder, net)
 
     def predict(self, rows: Any) -> Array:
-        """Each row's class, by name, or its quantity.
+        """Each row's class, by name; or the network's output, such as a quantity, if it does not pick a class.
 
         `rows` is what the model was trained from: a table or a folder of images, whose labels may be
-        missing. It may also be an array or examples, already coded as numbers and not yet scaled.
+        missing; images are read in the order of their names. It may also be an array or examples, already
+        coded as numbers and not yet scaled.
         """
-        if self.classes is not None:
-            return np.asarray(np.array(self.classes, object)[self.probabilities(rows).argmax(-1)])
         outputs = self._outputs(rows)
+        if self.classes is not None:
+            scores = outputs if outputs.size > len(outputs) else self._probabilities(outputs)
+            return np.asarray(np.array(self.classes, object)[scores.argmax(-1)])
         return outputs[:, 0] if outputs.shape[1:] == (1,) else outputs
 
     def probabilities(self, rows: Any) -> Array:
         """Each row's probability of each of `classes`."""
+        if self.classes is None:
+            raise SettingError("This model does not pick one class, so it has no probabilities. Use predict.")
+        return self._probabilities(self._outputs(rows))
+
+    def _probabilities(self, outputs: Array) -> Array:
         from scipy.special import expit, softmax
 
-        if self.classes is None:
-            raise SettingError("This model predicts a quantity, so it has no probabilities. Use predict.")
-        outputs = self._outputs(rows)
+        if self._about["logits"] is None:
+            raise SettingError(
+                "The model's loss did not say whether its outputs are logits. Give the loss an attribute "
+                "from_logits, True or False, and export it again."
+            )
         if outputs.size > len(outputs):
             return np.asarray(softmax(outputs, -1)) if self._about["logits"] else outputs
         positive = (expit(outputs) if self._about["logits"] else outputs).reshape(-1)
@@ -108,7 +124,13 @@ class Predictor:
             outputs.append(_call(self.net, x.astype(np.float32) if x.dtype.kind == "f" else x))
         if not outputs:
             raise DataError("There are no rows to predict.")
-        return np.concatenate(outputs)
+        joined = np.concatenate(outputs)
+        # The first class would otherwise win every such row.
+        if len(broken := np.flatnonzero(np.isnan(joined.reshape(len(joined), -1)).any(-1))):
+            raise DataError(
+                f"The model gives NaN for row {broken[0]}, counted from 0. Look for NaN in that row."
+            )
+        return joined
 
     def _read(self, source: Any) -> Examples:
         if isinstance(source, np.ndarray):

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fedloom.data.describe import short_name
-from fedloom.errors import DataError, quoted
+from fedloom.errors import quoted
 from fedloom.experiments import documents
 from fedloom.experiments.gains import Gain, gain_of, is_share
-from fedloom.experiments.outcome import Outcome, read_outcome
+from fedloom.experiments.outcome import OVERLAPS, Outcome, read_outcome
 from fedloom.tables import csv_bytes
 
 if TYPE_CHECKING:
@@ -71,6 +71,11 @@ class StudyResult:
         ]
 
     @property
+    def devices(self) -> list[str]:
+        """Those that the finished runs trained on."""
+        return sorted({run.device for by_seed in self.outcomes.values() for run in by_seed.values()})
+
+    @property
     def failed(self) -> list[StudyRun]:
         """The runs that ended in an error. Running the study again retries them."""
         return [run for run in self.runs if run.status == "failed"]
@@ -96,7 +101,7 @@ class StudyResult:
         if 1 in pairs:
             notes.append("One seed gives no interval, so such a gain may be chance.")
         finished = [run for by_seed in self.outcomes.values() for run in by_seed.values()]
-        for place, words in ("training", "in training"), ("pool", "in a pool"):
+        for place, words in OVERLAPS.items():
             if most := max((run.overlap[place] for run in finished), default=0):
                 notes.append(f"Up to {most:,} of a run's test rows also appear {words}.")
         return notes
@@ -142,7 +147,7 @@ def read_study(folder: str | PathLike[str]) -> StudyResult:
         found["runs"] = [StudyRun(**run) for run in found["runs"]]
         return StudyResult(folder, **found)
     except (KeyError, TypeError) as error:
-        raise DataError(f"{quoted(folder / INDEX)} is damaged. Run the study again.") from error
+        raise documents.DamagedError(folder / INDEX) from error
 
 
 def write_index(result: StudyResult) -> None:

@@ -81,6 +81,7 @@ class Study:
         """Do the runs that the folder `out` lacks. One that fails is recorded, and the others go on."""
         folder = Path(out).expanduser()
         documents.check_ours(folder, INDEX, "a study")
+        documents.check_replaceable(folder / INDEX, "study")
         bench = Bench(folder / "generators")
         # Locking makes a file, so a new folder is locked only once the study is known to be sound.
         metric = None if (folder / _LOCK).exists() else self._check(bench, folder)

@@ -21,9 +21,11 @@ if TYPE_CHECKING:
 
 def is_finished(experiment: "Experiment", folder: Path) -> bool:
     """Whether the folder's run went as far as this experiment asks. `Trial.check` compares the rest."""
+    if not (folder / RESULT).exists():
+        return False
     try:
         outcome = read_outcome(folder)
-    except DataError:
+    except documents.DamagedError:
         return False
     return (outcome.rounds, outcome.patience) == (experiment.rounds, experiment.training.get("patience"))
 

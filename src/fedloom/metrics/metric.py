@@ -53,7 +53,11 @@ class Seen:
 
 
 class Metric(ABC):
-    """`measure` runs on any thread; the other methods run on one, in the cohort's order."""
+    """`measure` runs on any thread; the other methods run on one, in the cohort's order.
+
+    Attributes:
+        name: Its key among a round's or an evaluation's metrics. A subclass sets it.
+    """
 
     name: str
 

@@ -14,7 +14,7 @@ from fedloom.algorithms import Algorithm
 from fedloom.augment.schedule import schedule
 from fedloom.engines.model import Model
 from fedloom.errors import SettingError, quoted
-from fedloom.experiments.experiment import TRAINING, Experiment
+from fedloom.experiments.experiment import TRAINING_KEYS, Experiment
 from fedloom.experiments.file.building import Builder, at, call
 from fedloom.experiments.file.catalogue import is_code
 from fedloom.experiments.file.data import DataReader
@@ -90,7 +90,7 @@ def _read(path: str | PathLike[str], changes: Iterable[str]) -> tuple[Path, Tabl
 def _check_keys(table: Table, known: Sequence[str], key: str) -> None:
     with at(key):
         for name in table:
-            if name in TRAINING and name not in known:
+            if name in TRAINING_KEYS and name not in known:
                 raise SettingError(f"{quoted(name)} belongs in the table [training], as training.{name}.")
             if name not in known:
                 raise unknown("key", name, known)
@@ -121,7 +121,7 @@ def _experiment(file: Path, tables: Table, reader: DataReader) -> Experiment:
     settings["algorithm"] = _typed(builder, tables["algorithm"], "algorithm", "algorithms", Algorithm)
     if tables.get("partition", "none") != "none":
         settings["partition"] = _typed(builder, tables["partition"], "partition", "partition", Partitioner)
-    settings["training"] = builder.arguments(tables.get("training", {}), TRAINING, "training")
+    settings["training"] = builder.arguments(tables.get("training", {}), TRAINING_KEYS, "training")
     settings["model"] = _model(builder, tables.get("model", {}))
     settings |= reader.parts(tables["data"])
     settings["augment"] = _augment(builder, tables.get("augment", []), settings.get("pool") is not None)

@@ -9,6 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from fedloom.data.describe import Description
 from fedloom.data.examples import Array
 from fedloom.data.plot import plot
+from fedloom.experiments.gains import direction
 from fedloom.experiments.outcome import Outcome
 from fedloom.experiments.report import panels, words
 from fedloom.experiments.report.page import Picture, Section, Table
@@ -55,9 +56,9 @@ def holdings(subject: Subject) -> Section | None:
 
 def spread(subject: Subject) -> Section | None:
     metric, figures, rows = subject.metric, [], []
-    sign = words.direction(metric) or 1
+    sign = direction(metric) or 1
     lines_of: dict[str, list[tuple[Cell, Array]]] = {}
-    order = "worst to best" if words.direction(metric) else "lowest to highest"
+    order = "worst to best" if direction(metric) else "lowest to highest"
     for name, cells in subject.conditions.items():
         for cell in cells:
             if values := [

@@ -53,7 +53,9 @@ def _measured(record: Record) -> tuple[list[str], Array] | None:
     """A bare run has a matrix only if it was among the model's metrics, and has no names for the classes."""
     for metrics in reversed(record.training.history() if record.training else []):
         if np.ndim(matrix := metrics.get("test_confusion_matrix", ())) == 2:
-            return list(map(str, range(len(matrix)))), np.array(matrix, np.int64)
+            counts = np.array(matrix, float)
+            is_defined = np.isfinite(counts).all()
+            return (list(map(str, range(len(matrix)))), counts.astype(np.int64)) if is_defined else None
     return None
 
 

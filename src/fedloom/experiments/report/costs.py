@@ -19,8 +19,8 @@ _COUNTS = {
 _NOTES = {
     "Synthetic rows": "Synthetic rows are among those processed.",
     "Uploads, whole": (
-        "Whole uploads are one copy of the weights for each client update; "
-        "anything else that an algorithm sends is not counted."
+        "Whole uploads are one copy of the trainable weights for each client update; "
+        "buffers, and whatever an algorithm adds or keeps back, are not counted."
     ),
     "Uploads, compressed": "Compressed uploads are as the aggregator counted them.",
     "Epsilon": "Epsilon is the largest that any run spent.",
@@ -65,9 +65,10 @@ def _costs(records: list[Record]) -> dict[str, str]:
 
 
 def _weight_bytes(record: Record) -> int:
-    """From the manifest's descriptions of the weights, such as "float32 [784, 10]"."""
+    """From the manifest's descriptions of the weights, such as "float32 [784, 10]" for a trainable one."""
     total = 0
     for text in record.training.manifest["settings"]["model"]["weights"].values() if record.training else ():
-        kind, shape = text[: text.index("]") + 1].split(" ", 1)
-        total += math.prod(json.loads(shape)) * np.dtype(kind.replace("bfloat", "float")).itemsize
+        if text.endswith("]"):
+            kind, shape = text.split(" ", 1)
+            total += math.prod(json.loads(shape)) * np.dtype(kind.replace("bfloat", "float")).itemsize
     return total

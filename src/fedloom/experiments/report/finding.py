@@ -2,7 +2,8 @@
 
 import math
 
-from fedloom.experiments.gains import Gain, is_share
+from fedloom.experiments.gains import Gain, direction, is_share
+from fedloom.experiments.outcome import OVERLAPS
 from fedloom.experiments.report import panels, words
 from fedloom.experiments.report.page import Finding, Picture, Section, Table
 from fedloom.experiments.report.subject import PARTS, Record, Subject
@@ -79,8 +80,8 @@ def _verdict(gain: Gain, metric: str) -> str:
         return "one seed only" if gain.pairs else "no result"
     if gain.low <= 0 <= gain.high:
         return "no clear difference"
-    if direction := words.direction(metric):
-        return "better" if direction * gain.low > 0 else "worse"
+    if sign := direction(metric):
+        return "better" if sign * gain.low > 0 else "worse"
     return "higher" if gain.low > 0 else "lower"
 
 
@@ -128,7 +129,7 @@ def _of_run(subject: Subject) -> Finding:
     if part == "training":
         cautions.append("These figures come from the training batches, not from held-out data.")
     if record.outcome:
-        for place, where in ("training", "in training"), ("pool", "in a pool"):
+        for place, where in OVERLAPS.items():
             if count := record.outcome.overlap[place]:
                 cautions.append(f"{count:,} of the test rows also appear {where}, which may flatter.")
         checks += [_NO_OVERLAP] * (not any(record.outcome.overlap.values()))
@@ -172,4 +173,11 @@ def _facts(subject: Subject) -> dict[str, str]:
         "Classes": [len(each.classes) for each in outcomes if each.classes],
         "Rounds": [record.history[-1]["round"] for record in records if record.history],
     }
-    return {name: words.span(numbers) for name, numbers in facts.items() if numbers}
+    devices = [each.device for each in outcomes] or [
+        each["device"]
+        for record in records
+        if record.training
+        for each in record.training.manifest["environments"]
+    ]
+    shown = {name: words.span(numbers) for name, numbers in facts.items() if numbers}
+    return shown | ({"Device": words.listed(sorted(set(devices)))} if devices else {})

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from fedloom.experiments.gains import is_share
 
 MISSING = "\N{EN DASH}"
-_LOWER_IS_BETTER = {"loss", "error", "mae", "mse", "rmse", "perplexity", "crossentropy"}
 
 
 def value(number: float | None, metric: str) -> str:
@@ -18,12 +17,6 @@ def value(number: float | None, metric: str) -> str:
 def gap(number: float, metric: str, sign: str = "+") -> str:
     """A difference, which for a share is in points."""
     return _typeset(f"{100 * number:{sign}.2f}") if is_share(metric) else _rounded(number, sign)
-
-
-def direction(metric: str) -> int:
-    """1 if more is better, -1 if less is, and 0 if the name does not tell."""
-    words = set(metric.lower().split("_"))
-    return -1 if words & _LOWER_IS_BETTER else int(is_share(metric) or "r2" in words)
 
 
 def named(name: str) -> str:
