@@ -16,10 +16,7 @@ from fedloom.simulation.cluster.settings import Ray
 def join(address: str | None) -> str:
     """Connect, unless this process has. What comes back differs for each connection that it ever makes."""
     if not ray.is_initialized():
-        if address := address or os.environ.get("RAY_ADDRESS"):
-            _connect(address)
-        else:
-            _connect("local")
+        _connect(address or os.environ.get("RAY_ADDRESS") or "local")
     elif address not in (None, "auto", "local") and not _is_joined(address):
         raise SettingError(
             f"address is {quoted(address)}, but this process has joined the Ray cluster at "
@@ -57,13 +54,25 @@ def private_start() -> Iterator[None]:
     Ray has no argument for two of these. It turns a loopback address into the machine's public one. And with the
     dashboard and the statistics both off, it still starts a process that asks three cloud metadata addresses.
     """
-    environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with (
-        patch.dict(os.environ, environment),
+        _switched_off("RAY_USAGE_STATS_ENABLED"),
+        _switched_off("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"),  # Off, it means loopback on Linux too.
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(node.Node, "start_api_server", lambda *_, **__: None),
     ):
         yield
+
+
+@contextmanager
+def _switched_off(variable: str) -> Iterator[None]:
+    before, os.environ[variable] = os.environ.get(variable), "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = before
 
 
 def _connect(address: str) -> None:
