@@ -237,6 +237,7 @@ def test_an_empty_line_in_a_single_column_is_a_row(tmp_path):
     assert new["all"]["x"].tolist() == [[1], [0], [3]]
 
 
+@pytest.mark.slow
 def test_a_stray_word_far_down_a_large_file(tmp_path):
     lines = ["a,b,y", *(f"{i}.5,{i % 7}.25,{i % 2}" for i in range(100_000))]
     lines[90_000] = "3.5,12O,1"
@@ -297,6 +298,7 @@ IDS = st.text('ab0 7,;|\t"\né', min_size=1, max_size=6).filter(lambda text: tex
 NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
 
 
+@pytest.mark.slow
 @seed(1)
 @settings(max_examples=150, deadline=None, database=None)
 @given(
@@ -322,6 +324,7 @@ def test_reads_back_what_the_csv_module_writes(folder, rows, separator, decimal,
 PIECES = [*(bytes([byte]) for byte in b',;\t"\n\r .-e01a?\0\xff'), b"sep=", b"inf", b"9" * 400, "é²".encode()]
 
 
+@pytest.mark.slow
 @seed(2)
 @settings(max_examples=400, deadline=None, database=None)
 @given(
@@ -341,3 +344,22 @@ def test_a_damaged_file_gives_finite_numbers_or_our_error(folder, base, edits):
             assert "table.csv" in str(error) or "label and client" in str(error)
         else:
             assert np.isfinite(rows.get("x", 0)).all()
+
+
+def test_arrows_threads_get_nothing_of_pythons(tmp_path, monkeypatch):
+    """One that drops a Python object while Python exits aborts the process, too seldom to be waited for."""
+    owned, buffer_reader, open_file = [], pa.BufferReader, pa.ipc.open_file
+
+    def read_native(buffer):
+        owned.append(buffer.is_mutable)  # Python's bytes are not.
+        return buffer_reader(buffer)
+
+    def open_native(source, **options):
+        owned.append(isinstance(source, pa.OSFile | pa.MemoryMappedFile))
+        return open_file(source, **options)
+
+    monkeypatch.setattr(pa, "BufferReader", read_native)
+    monkeypatch.setattr(pa.ipc, "open_file", open_native)
+    fl.from_table(save(tmp_path, b'a,y\n"two\nlines",0\n'), label="y").save(tmp_path / "saved")
+    fl.load(tmp_path / "saved")
+    assert len(owned) >= 4 and all(owned)

@@ -129,6 +129,13 @@ def _text_columns(layout: Layout, reading: Reading, width: int) -> set[int]:
     return found
 
 
+def _arrows_copy(data: bytes | memoryview) -> pa.Buffer:
+    """Arrow's threads outlive a read. One that let go of Python's memory while Python exits would abort it."""
+    buffer = pa.allocate_buffer(len(data))
+    memoryview(buffer).cast("B")[:] = data
+    return buffer
+
+
 class _Parser:
     """Arrow's parser, for rows of `width` fields. Empty lines are kept, so that rows keep their numbers."""
 
@@ -139,7 +146,7 @@ class _Parser:
         """The table, if it is well formed and the `numeric` columns hold only plain numbers."""
         try:
             # Without newlines_in_values, Arrow can deal the text out to its threads unread.
-            table = self._parse(pa.py_buffer(data)[start:], numeric, decimal)
+            table = self._parse(_arrows_copy(memoryview(data)[start:]), numeric, decimal)
         except pa.ArrowInvalid:
             return None
         for cells in table.columns:
@@ -159,7 +166,7 @@ class _Parser:
             return "error"
 
         try:
-            return self._parse(pa.py_buffer(data), [], ".", on_ragged=note)
+            return self._parse(_arrows_copy(data), [], ".", on_ragged=note)
         except pa.ArrowInvalid as error:
             if not ragged:
                 raise DataError(f"{self.where} cannot be read as a table: {quoted(error)}.") from error

@@ -70,7 +70,8 @@ def read(folder: Path, description: dict[str, Any]) -> tuple[NumberedIds, Array]
         raise damaged(path, "it does not match its checksum")
     ids: list[str] = []
     entries = [np.zeros(0, ENTRY)]
-    with path.open("rb") as file:
+    # Not a Python file: one of Arrow's threads may let go of it while Python exits, which aborts the process.
+    with pa.OSFile(str(path)) as file:
         reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
         for number in range(reader.num_record_batches):
             batch = reader.get_batch(number)
