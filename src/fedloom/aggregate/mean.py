@@ -1,6 +1,7 @@
 """The weighted mean, as a running sum."""
 
 from dataclasses import dataclass
+from operator import add
 
 from fedloom.aggregate.aggregator import Aggregate, Aggregator, Channel, Reply, Turn
 from fedloom.trees import Tree, each
@@ -21,12 +22,7 @@ class Mean(Aggregator):
         return total
 
     def merge(self, total: Reply, other: Reply) -> Reply:
-        for name, (value, weight) in other.items():
-            sums, weights = total[name]
-            for key, array in value.items():
-                sums[key] += array
-            total[name] = Channel(sums, weights + weight)
-        return total
+        return each(lambda a, b: Channel(each(add, a.value, b.value), a.weight + b.weight), total, other)
 
     def finish(self, total: Reply, turn: Turn) -> Aggregate:
         return Aggregate({name: _mean(channel) for name, channel in total.items()}, turn.state)

@@ -83,8 +83,9 @@ class Crew:
         for wave in self._waves(present, memory, brief, pool.count):
             hands = self._hands(source, wave, memory, pool.count)
             tasks = [partial(_send, [self._kit], wanted, sent, hand) for hand in hands]
-            answers = pool.map(tasks, partial(_describe, hands, brief.turn.round))
-            self._fold(map(_part, answers), [who for _, who, _ in wave], brief.turn, memory, fold)
+            with pool.lock:
+                answers = pool.map(tasks, partial(_describe, hands, brief.turn.round))
+                self._fold(map(_part, answers), [who for _, who, _ in wave], brief.turn, memory, fold)
 
     def _opened(self) -> Pool:
         if self._pool is None or self._pool.connection != joining.connection():

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -59,7 +60,10 @@ def private_start() -> Iterator[None]:
         _switched_off("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"),  # Off, it means loopback on Linux too.
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+        warnings.catch_warnings(),
     ):
+        # JAX warns of every fork, though each of Ray's starts another program at once.
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
         yield
 
 

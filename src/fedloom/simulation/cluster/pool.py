@@ -1,5 +1,6 @@
 """Long-lived actors, and what happens when one is lost."""
 
+import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,8 @@ class Pool:
     def __init__(self, count: int, cores: int, gpus: int) -> None:
         self.count, self.connection = count, connection()
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.lock = threading.Lock()
+        """Held for a round, since its users may be on different threads."""
         self._kind = ray.remote(num_cpus=cores, num_gpus=gpus, scheduling_strategy="SPREAD")(Worker)
         self._actors: list[Any] = []
         self._unproven: dict[Any, Any] = {}
