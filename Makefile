@@ -3,16 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
+# Many tests start a Python of their own, and each would compile fedloom again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test quick lint benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/fedloom demo $(if $(OUT),--out "$(OUT)")
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" @tests/quick.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

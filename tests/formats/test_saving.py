@@ -102,6 +102,7 @@ def save_in_a_process(folder, trouble):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "earlier", "left"),
     [
@@ -124,6 +125,7 @@ def test_a_killed_save_leaves_a_whole_store_and_no_obstacle(tmp_path, trouble, e
     assert (value_in(tmp_path), stems(tmp_path)) == (3, ["index", "manifest.json", "rows0"])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file sizes")
 def test_a_write_that_fails_half_way_leaves_the_earlier_save(tmp_path):
     holding(1).save(tmp_path)

@@ -191,6 +191,7 @@ def test_threads_and_pickles_read_the_same(tmp_path):
         pickle.loads(pickled)
 
 
+@pytest.mark.slow
 def test_other_tools_open_the_files(tmp_path):
     import duckdb
     import polars
@@ -233,6 +234,7 @@ def test_a_column_that_cannot_come_back_exactly_is_named(tmp_path, column, messa
     assert not (tmp_path / "s").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1,), (1, 1)])
 def test_nesting_comes_back_or_is_refused_when_saved(tmp_path, shape):
     column, refused = np.zeros(1), []
@@ -273,11 +275,14 @@ def test_no_flipped_byte_gives_other_data(tmp_path, name, stride):
     clients = as_given({key: {n: every_kind().peek("7")[n] for n in kinds} for key in "ab"})
     clients.save(tmp_path / "good")
     (path,) = (tmp_path / "good").glob(name)
-    good, noticed = path.read_bytes(), 0
+    files = {each.name: each.read_bytes() for each in path.parent.glob("[!.]*")}
+    good, noticed = files[path.name], 0
     for at in range(0, len(good), stride):
         # A copy each time, since Windows cannot write to a file that is still mapped.
-        folder = shutil.copytree(path.parent, tmp_path / str(at))
-        (folder / path.name).write_bytes(good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :])
+        (folder := tmp_path / str(at)).mkdir()
+        files[path.name] = good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :]
+        for each, content in files.items():
+            (folder / each).write_bytes(content)
         try:
             assert_same(fl.load(folder), clients)
         except DataError:

@@ -131,6 +131,7 @@ def test_fuzzed_records_give_columns_or_an_error(written):
     assert outcomes == {2, "refused"}
 
 
+@pytest.mark.slow
 def test_tensorflow_is_not_imported(written):
     code = "import sys, fedloom; fedloom.load(sys.argv[1]).pooled(); print('tensorflow' in sys.modules)"
     assert (
