@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import fedloom as fl
+from fedloom import conditions, sampling
 from fedloom.experiments import CNN, load_experiment, load_study
 from fedloom.experiments.file import hints
 from fedloom.experiments.file.catalogue import ROOMS, catalogue
-from fedloom.simulation import conditions, sampling
 
 ARMS = ["study.arms.plain={}", "study.arms.other={}"]
 
@@ -26,6 +26,7 @@ def test_tables_are_calls_of_the_python_api(file):
             "augment.1={type='MixUp', alpha=0.4}",
             "training.batch_size=none",
             "training.sampler=Poisson",
+            "training.workers={type='Ray', actors=3}",
             "training.conditions=[{type='DropOut', probability=0.1}]",
         ],
     )
@@ -37,6 +38,7 @@ def test_tables_are_calls_of_the_python_api(file):
     assert experiment.training == {
         "batch_size": None,
         "sampler": sampling.Poisson(),
+        "workers": fl.Ray(3),
         "conditions": [conditions.DropOut(0.1)],
     }
 

@@ -39,7 +39,7 @@ def test_an_exported_model_predicts(kept):
     assert log_loss(test["y"], model.probabilities(test)) == pytest.approx(expected, abs=1e-5)
     assert model.predict(np.array([[1.0, -1], [-1, 1]])).tolist() == ["left", "right"]
     with pytest.raises(fl.FedloomError, match="NaN for row 1"):
-        model.predict(np.array([[1.0, -1], [np.nan, 1]]))
+        model.predict(np.array([[1.0, -1], [np.inf, np.inf]]))
 
 
 @pytest.mark.parametrize(

@@ -95,8 +95,7 @@ class Experiment:
         folder = Path(out).expanduser()
         # A study keeps its runs' generators together.
         homes = [each / "generators" for each in (folder, *folder.absolute().parents[:3])]
-        # The device that it trained on need not be here.
-        trial = Bench(next(filter(Path.is_dir, homes), None)).trial(
-            self.changed(device=None), self.seed, folder
-        )
+        # The device or the cluster that it trained on need not be here.
+        here = self.changed(device=None, workers=None)
+        trial = Bench(next(filter(Path.is_dir, homes), None)).trial(here, self.seed, folder)
         export(trial.simulation, trial.finished_state(), Path(to).expanduser())

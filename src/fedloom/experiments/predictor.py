@@ -128,7 +128,7 @@ class Predictor:
         # The first class would otherwise win every such row.
         if len(broken := np.flatnonzero(np.isnan(joined.reshape(len(joined), -1)).any(-1))):
             raise DataError(
-                f"The model gives NaN for row {broken[0]}, counted from 0. Look for NaN in that row."
+                f"The model gives NaN for row {broken[0]}, counted from 0. Look at that row's values."
             )
         return joined
 

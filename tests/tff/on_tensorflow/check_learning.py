@@ -127,7 +127,11 @@ def test_a_shuffled_dataset_has_a_new_order_in_every_round(process):
 
 def test_model_fn_is_called_once():
     calls = []
-    process = algorithms.build_unweighted_fed_avg(lambda: calls.append(1) or model_fn(), sgd(0.1))
+    process = algorithms.build_unweighted_fed_avg(
+        lambda: calls.append(1) or model_fn(),
+        sgd(0.1),
+        loop_implementation=tff.learning.LoopImplementation.DATASET_ITERATOR,
+    )
     state, _ = process.next(process.initialize(), [dataset(3), dataset(9)])
     assert_allclose(kernel(state), (descended(dataset(3)) + descended(dataset(9))) / 2, atol=1e-6)
     assert calls == [1]

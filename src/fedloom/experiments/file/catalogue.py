@@ -24,6 +24,7 @@ ROOMS = (
     "metrics",
     "simulation.sampling",
     "simulation.conditions",
+    "simulation.cluster",
 )
 _READERS = ("from_table", "from_image_folder", "from_files", "load")
 _CODE = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)

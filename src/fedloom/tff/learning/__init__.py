@@ -2,7 +2,7 @@
 
 from fedloom.tff.learning import algorithms, models, optimizers, templates
 from fedloom.tff.learning.aggregators import compression_aggregator, dp_aggregator, robust_aggregator
-from fedloom.tff.learning.algorithms import ClientWeighting
+from fedloom.tff.learning.algorithms import ClientWeighting, LoopImplementation
 from fedloom.tff.learning.models import ModelWeights, from_keras_model
 from fedloom.tff.learning.models import VariableModel as Model
 from fedloom.tff.learning.older import (
@@ -14,6 +14,7 @@ from fedloom.tff.missing import explain_missing
 
 __all__ = [
     "ClientWeighting",
+    "LoopImplementation",
     "Model",
     "ModelWeights",
     "algorithms",

@@ -52,6 +52,13 @@ class ClientWeighting(enum.Enum):
     NUM_EXAMPLES = 2
 
 
+class LoopImplementation(enum.Enum):
+    """How TFF looped over a client's batches. Here neither has any effect."""
+
+    DATASET_ITERATOR = 1
+    DATASET_REDUCE = 2
+
+
 def build_weighted_fed_avg(
     model_fn: ModelFn,
     client_optimizer_fn: Any,
