@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from fedloom.errors import DataError, quoted
 
 Array: TypeAlias = NDArray[Any]
-# Text, bytes and rows of uneven length are one-dimensional columns of dtype object.
 Examples: TypeAlias = dict[str, Array]
+"""NumPy columns by name, all of one length. Text, bytes and uneven rows are flat columns of dtype object."""
 
 SYNTHETIC = "synthetic"
 """The boolean column that marks rows which an adder made. They never count as real."""
