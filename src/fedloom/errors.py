@@ -53,6 +53,8 @@ def quoted(text: object) -> str:
     """Text in double quotes, with control characters escaped so that it is safe in a terminal."""
     # A Windows path cannot hold a quote, and has to be shown as the user would type it.
     escaped = f'"{text}"' if isinstance(text, PureWindowsPath) else json.dumps(str(text), ensure_ascii=False)
+    if escaped.isprintable():
+        return escaped
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in escaped)
 
 
