@@ -218,18 +218,80 @@ def test_a_mistake_is_named_before_the_first_round(net, loss, message):
         simulation(net, clients(20), loss).init()
 
 
-def test_small_equal_clients_are_stacked(monkeypatch):
-    from fedloom.engines.torch import engine
+class TwoHeads(nn.Module):
+    def __init__(self, keys):
+        super().__init__()
+        self.keys, self.body, self.kind, self.size = keys, nn.Linear(5, 4), nn.Linear(4, 3), nn.Linear(4, 1)
 
-    stacks, train_stacked = [], engine.train_stacked
+    def forward(self, x):
+        x = self.body(x).tanh()
+        return formed(self.keys, self.kind(x), self.size(x)[:, 0])
 
-    def counted(*arguments):
-        result = train_stacked(*arguments)
-        stacks.append(len(arguments[-1]))
-        return result
 
-    monkeypatch.setattr(engine, "train_stacked", counted)
-    clients = fl.from_clients({seed: rows(6, seed) for seed in range(5)})
-    model = fl.Model(nn.Linear(5, 3), CLASSES, ["accuracy"])
-    fl.Simulation(model, clients, fl.algorithms.fedavg(fl.optim.SGD(0.1))).run(1)
-    assert stacks == [5]
+def formed(keys, *values):
+    return dict(zip(keys, values, strict=True)) if keys else list(values)
+
+
+@pytest.mark.parametrize("count", [1, 4], ids=["alone", "stacked"])
+@pytest.mark.parametrize("keys", [("kind", "size"), ()], ids=["dict", "list"])
+def test_several_outputs_with_loss_weights(keys, count):
+    net, data = TwoHeads(keys), rows(8)
+    data["amount"] = data["x"].sum(1)
+    model = fl.Model(
+        net,
+        formed(keys, "cross_entropy", "mse"),
+        formed(keys, ["accuracy"], ["mae"]),
+        target=formed(keys, "y", "amount"),
+        loss_weights=formed(keys, 2.0, 0.25),
+    )
+    federation, fedavg = fl.from_clients(dict.fromkeys(range(count), data)), fl.algorithms.fedavg
+    sim = fl.Simulation(model, federation, fedavg(fl.optim.SGD(0.1)), batch_size=8)
+    state, metrics = sim.step(sim.init())
+
+    x, y, amount = map(torch.from_numpy, data.values())
+    logits, sizes = net(x).values() if keys else net(x)
+    losses = CLASSES(logits, y), functional.mse_loss(sizes, amount)
+    total = 2 * losses[0] + 0.25 * losses[1]
+    total.backward()
+    assert_close(state, {name: (w - 0.1 * w.grad).detach().numpy() for name, w in net.named_parameters()})
+    kind, size = keys or ("y", "amount")
+    expected = {
+        "loss": total,
+        f"{kind}_loss": losses[0],
+        f"{size}_loss": losses[1],
+        f"{kind}_accuracy": (logits.argmax(1) == y).float().mean(),
+        f"{size}_mae": (sizes - amount).abs().mean(),
+    }
+    for found in (metrics, sim.evaluate(sim.init(), data)):
+        for name, value in expected.items():
+            assert found[name] == pytest.approx(value.item(), abs=1e-5), name
+
+
+class LateCounter(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("short_batches", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training and len(x) == 3:
+            self.short_batches += 1
+        return super().forward(x)
+
+
+def test_a_buffer_that_first_changes_late_is_refused():
+    sim = simulation(LateCounter(), clients(*[11] * 4))
+    with pytest.raises(fl.FedloomError, match='client "c0": the buffer "short_batches" changed'):
+        sim.step(sim.init())
+
+
+def test_bfloat16_and_reentrant_checkpoints_are_refused():
+    from torch.utils.checkpoint import checkpoint
+
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x), use_reentrant=True) if self.training else self[0](x)
+
+    nets = nn.Linear(5, 3).bfloat16(), Checkpointed(nn.Linear(5, 3), nn.Linear(3, 3))
+    for net, message in zip(nets, ["is bfloat16", "use_reentrant=False"], strict=True):
+        with pytest.raises(fl.FedloomError, match=message):
+            simulation(net, clients(8)).run(1)

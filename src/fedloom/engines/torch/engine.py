@@ -199,7 +199,12 @@ class TorchEngine(Engine):
     @contextmanager
     def _training(self, job: Job, plan: Plan, *, alone: bool) -> Iterator[Replica]:
         """A replica that holds the job's weights. A stack moves parameters of its own, and not the replica's."""
-        role = Role(training=True, own_dropout=not plan.draws_globally, shortcuts=alone and plan.shortcuts)
+        role = Role(
+            training=True,
+            own_dropout=not plan.draws_globally,
+            shortcuts=alone and plan.shortcuts,
+            stacked=not alone,
+        )
         weights = self._placed(job.weights, plan)
         written = (*self.parameters, *self._net.buffers) if alone else self._net.buffers
         with self._replica(role) as replica, torch.enable_grad():

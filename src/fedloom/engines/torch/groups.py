@@ -8,7 +8,7 @@ import numpy as np
 
 from fedloom.data.examples import Array
 from fedloom.engines.engine import J, Job, row_specs
-from fedloom.engines.torch.plan import Plan
+from fedloom.engines.torch.plan import Plan, Stacking
 from fedloom.trees import map_leaves
 
 
@@ -41,9 +41,8 @@ def groups(jobs: Iterable[J], plan: Plan, moving: Collection[str]) -> Iterator[l
         yield from ([job] for job in jobs)
         return
     for _, alike in groupby(jobs, key=lambda job: _likeness(job, moving)):
-        for group in _filled(alike, plan.stacking.most, plan.stacking.most_bytes, moving):
-            pays = len(group) >= plan.stacking.fewest and _mean_width(group) >= plan.stacking.fewest
-            yield from [group] if pays else ([job] for job in group)
+        for group in _filled(alike, plan.stacking, moving):
+            yield from [group] if _pays(group, plan.stacking) else ([job] for job in group)
 
 
 def _likeness(job: Job, moving: Collection[str]) -> object:
@@ -57,7 +56,7 @@ def _likeness(job: Job, moving: Collection[str]) -> object:
     return specs.pop(), fixed, map_leaves(np.shape, job.extras)
 
 
-def _filled(jobs: Iterable[J], most: int, most_bytes: int, moving: Collection[str]) -> Iterator[list[J]]:
+def _filled(jobs: Iterable[J], stacking: Stacking, moving: Collection[str]) -> Iterator[list[J]]:
     group: list[J] = []
     held = 0
     for job in jobs:
@@ -66,7 +65,7 @@ def _filled(jobs: Iterable[J], most: int, most_bytes: int, moving: Collection[st
             continue
         size = sum(column.nbytes for batches in job.batches for column in batches.rows.columns())
         size += sum(job.weights[name].nbytes for name in moving)
-        if group and (len(group) == most or held + size > most_bytes):
+        if group and (len(group) == stacking.most or held + size > stacking.most_bytes):
             yield group
             group, held = [], 0
         group.append(job)
@@ -75,5 +74,8 @@ def _filled(jobs: Iterable[J], most: int, most_bytes: int, moving: Collection[st
         yield group
 
 
-def _mean_width(jobs: Sequence[Job]) -> float:
-    return float(np.mean([len(stride.clients) for stride in strides(jobs)]))
+def _pays(jobs: Sequence[Job], stacking: Stacking) -> bool:
+    if len(jobs) < stacking.whole_step:
+        return False
+    widths = np.array([len(stride.clients) for stride in strides(jobs)])
+    return bool(widths.sum() >= np.where(widths == len(jobs), stacking.whole_step, stacking.part_step).sum())

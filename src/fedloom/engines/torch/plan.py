@@ -23,8 +23,10 @@ _GPU_HEADROOM = 6
 class Stacking(NamedTuple):
     """The bounds on a stack of clients."""
 
-    fewest: int
-    """How many have to share a step, on average, for vmap to pay."""
+    whole_step: int
+    """A step of the whole stack pays if it stands for at least this many clients' own steps."""
+    part_step: int
+    """Likewise for a step of some of its clients, whose weights are taken out and put back."""
     most: int
     most_bytes: int
     """Of their rows and weights."""
@@ -60,12 +62,12 @@ def make_plan(net: TorchNet, weights: Tree, batch: Feed) -> Plan:
         lambda: _try(net, laid if channels_last else weights, batch, shortcuts=True)
     )
     if on_cpu:
-        stacking = Stacking(4, 0 if has_kernels else min(32, _CACHE_BYTES // trial.held_bytes), 2**26)
+        stacking = Stacking(4, 8, 0 if has_kernels else min(32, _CACHE_BYTES // trial.held_bytes), 2**26)
     else:
         room = net.hardware.free_bytes() // (_GPU_HEADROOM * trial.held_bytes)
         # A power of two, so that a little more or less free memory leaves the stacks, and their rounding, alone.
-        stacking = Stacking(2, min(512, (1 << room.bit_length()) // 2), 2**30)
-    may_stack = stacking.most >= stacking.fewest and not trial.draws_globally
+        stacking = Stacking(2, 3, min(512, (1 << room.bit_length()) // 2), 2**30)
+    may_stack = stacking.most >= stacking.whole_step and not trial.draws_globally
     stacks = may_stack and _works(lambda: _try_stack(net, weights, batch, trial))
     return Plan(
         tuple(trial.buffers),
@@ -119,7 +121,7 @@ def _try(net: TorchNet, weights: Tree, batch: Feed, *, shortcuts: bool = False) 
 
 def _try_stack(net: TorchNet, weights: Tree, batch: Feed, alone: _Trial) -> None:
     """Raises unless two copies of the client, stacked, each do as it did alone."""
-    replica = Replica(net.module, net.hardware, Role(training=True, own_dropout=True))
+    replica = Replica(net.module, net.hardware, Role(training=True, own_dropout=True, stacked=True))
     replica.load(weights | {name: weights[name].clone() for name in net.buffers})
     replica.masks.seed([0, 0])
     stacked = {

@@ -11,7 +11,7 @@ from torch import nn
 from fedloom.engines.closures import rebound
 from fedloom.engines.torch.dropout import Masks
 from fedloom.engines.torch.hardware import Hardware
-from fedloom.engines.torch.shortcuts import Products, take_shortcuts
+from fedloom.engines.torch.shortcuts import Products, suit_stacks, take_shortcuts
 from fedloom.errors import ModelError
 from fedloom.trees import Tree
 
@@ -69,6 +69,7 @@ class Role(NamedTuple):
     training: bool
     own_dropout: bool = False
     shortcuts: bool = False
+    stacked: bool = False
 
 
 class Replica:
@@ -85,6 +86,8 @@ class Replica:
             self.masks.serve(self.module)
         if role.shortcuts:
             take_shortcuts(self.module, self.products)
+        if role.stacked:
+            suit_stacks(self.module)
         parts = dict(self.module.named_modules())
         self._homes = {name: _home(parts, name) for name in named_tensors(self.module)}
         self._recurrent = [part for part in parts.values() if isinstance(part, nn.RNNBase)]

@@ -1,4 +1,4 @@
-"""Quicker ways on the CPU to the same results, to rounding. They are set on a replica's layers, never on a class.
+"""Quicker ways to the same results, to rounding. They are set on a replica's layers, never on a class.
 
 Only torch's own classes get them: a subclass may mean something else.
 """
@@ -42,6 +42,7 @@ class Products:
 
 
 def take_shortcuts(module: Any, products: Products) -> None:
+    """For a client that trains alone on the CPU."""
     names = {id(parameter): name for name, parameter in module.named_parameters() if parameter.requires_grad}
     for part in module.modules():
         if _is_plain(part, nn.Conv2d) and (padding := _padding(part)):
@@ -50,6 +51,20 @@ def take_shortcuts(module: Any, products: Products) -> None:
             part.forward = partial(_dense, part, part.weight, names[id(part.weight)], products)
         elif _is_plain(part, nn.Sequential) and (layers := _pooling_first(list(part))) != list(part):
             part.forward = partial(_in_turn, layers)
+
+
+def suit_stacks(module: Any) -> None:
+    """Under vmap, a dense layer's gradient comes transposed, and is slow to add. This has it come as the weight is."""
+    for part in module.modules():
+        if _is_plain(part, nn.Linear) and part.weight.requires_grad:
+            part.forward = partial(_weight_first, part)
+
+
+def _weight_first(layer: Any, input: Any) -> Any:
+    if input.ndim != 2:
+        return nn.Linear.forward(layer, input)
+    y = (layer.weight @ input.T).T.contiguous()
+    return y if layer.bias is None else y + layer.bias
 
 
 def _is_plain(part: Any, kind: type) -> bool:

@@ -27,7 +27,9 @@ def as_array(tensor: Any) -> Array:
 
 def cloned(tensor: Any) -> Any:
     """A copy with the same layout in memory."""
-    return torch.from_numpy(tensor.data.numpy().copy("K")) if tensor.is_cpu else tensor.data.clone()
+    # A kernel with one input channel shows its layout only in that axis's stride, which NumPy would not keep.
+    by_numpy = tensor.is_cpu and tensor.ndim != 4
+    return torch.from_numpy(tensor.data.numpy().copy("K")) if by_numpy else tensor.data.clone()
 
 
 def same(tensor: Any, other: Any) -> bool:
