@@ -3,6 +3,8 @@
 import csv
 import gzip
 import io
+import os
+import sys
 import warnings
 
 import numpy as np
@@ -360,6 +362,13 @@ def test_arrows_threads_get_nothing_of_pythons(tmp_path, monkeypatch):
 
     monkeypatch.setattr(pa, "BufferReader", read_native)
     monkeypatch.setattr(pa.ipc, "open_file", open_native)
-    fl.from_table(save(tmp_path, b'a,y\n"two\nlines",0\n'), label="y").save(tmp_path / "saved")
+    fl.from_table(save(tmp_path, 'é,y\n"two\nlines",0\n'.encode()), label="y").save(tmp_path / "saved")
     fl.load(tmp_path / "saved")
     assert len(owned) >= 4 and all(owned)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' file names are Unicode")
+def test_a_file_name_from_an_old_archive(tmp_path):
+    path = tmp_path / os.fsdecode("Zürich.csv".encode("cp1252"))
+    path.write_bytes(b"a,y\n1,0\n")
+    assert fl.from_table(path, label="y")["all"]["x"].tolist() == [[1]]

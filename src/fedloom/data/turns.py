@@ -1,28 +1,27 @@
 """Calling a user's function, which need not be safe to run in two threads at once."""
 
-import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from fedloom.data.examples import Examples, as_examples, copy
 from fedloom.errors import SettingError, name_of, quoted, user_code
+from fedloom.processes import ProcessLock
 
-# The locks live here, not in the federations: several may share one function, and a lock cannot be pickled.
-_locks: WeakValueDictionary[int, AbstractContextManager[bool]] = WeakValueDictionary()
-_locks_guard = threading.Lock()
+# The locks live here, not in the federations, since several may share one function.
+_locks: WeakValueDictionary[int, ProcessLock] = WeakValueDictionary()
+_locks_guard = ProcessLock()
 
 
-def turn_in(function: object) -> AbstractContextManager[bool]:
+def turn_in(function: object) -> ProcessLock:
     """The lock that a thread holds while it runs `function`."""
     while isinstance(function, partial):
         function = function.func
     # A bound method is a new object each time it is named, so it goes by its owner.
     owner = getattr(function, "__self__", function)
     with _locks_guard:
-        return _locks.setdefault(id(owner), threading.RLock())
+        return _locks.setdefault(id(owner), ProcessLock())
 
 
 def check_function(name: str, function: object) -> None:

@@ -32,9 +32,6 @@ _LEARNED_MEAN = "the column's mean in the table that like= was read from."
 class _Label(Enum):
     AS_IN_LIKE = "as in like"
 
-    def __repr__(self) -> str:
-        return "..."
-
 
 def from_table(
     source: object,

@@ -3,9 +3,11 @@
 import csv
 import itertools
 import json
+import os
 import re
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -24,9 +26,10 @@ _HEAD_CELLS = 5_000
 _LINE = re.compile(rb"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
 
 
-def read_delimited(data: bytes, reading: Reading, where: str) -> Sheet:
-    data = _as_utf8(data, reading.charset, where)
-    data, separator = _find_separator(data)
+def read_delimited(raw: bytes, path: Path | None, reading: Reading, where: str) -> Sheet:
+    """`path` is a file of just these bytes, if there is one."""
+    data, separator = _find_separator(_as_utf8(raw, reading.charset, where))
+    path = path if data is raw else None
     rows, ends = _first_rows(data, separator)
     if (widest := max(map(len, rows), default=0)) > MAX_COLUMNS:
         raise DataError(f"{where} has {widest:,} columns, and the limit is {MAX_COLUMNS:,}. Save it as npy.")
@@ -46,7 +49,7 @@ def read_delimited(data: bytes, reading: Reading, where: str) -> Sheet:
 
     start = ends[layout.start - 1] if layout.start else 0
     parser = _Parser(separator, width, layout.start + 1, where)
-    table = parser.quickly(data, start, numeric, mark or ".")
+    table = parser.quickly(data, path, start, numeric, mark or ".")
     if table is None:
         table = parser.carefully(data[start:])
     sheet = make_sheet(table, layout, parser.first_row, where)
@@ -129,11 +132,16 @@ def _text_columns(layout: Layout, reading: Reading, width: int) -> set[int]:
     return found
 
 
-def _arrows_copy(data: bytes | memoryview) -> pa.Buffer:
-    """Arrow's threads outlive a read. One that let go of Python's memory while Python exits would abort it."""
+def _stream(data: bytes, path: Path | None = None) -> pa.NativeFile:
+    """The bytes from their file, or else from a copy in Arrow's own memory.
+
+    Arrow's threads outlive a read. One that let go of a Python object while Python exits would abort it.
+    """
+    if path is not None:
+        return pa.OSFile(os.fsencode(path))
     buffer = pa.allocate_buffer(len(data))
     memoryview(buffer).cast("B")[:] = data
-    return buffer
+    return pa.BufferReader(buffer)
 
 
 class _Parser:
@@ -142,11 +150,15 @@ class _Parser:
     def __init__(self, separator: str, width: int, first_row: int, where: str) -> None:
         self.separator, self.width, self.first_row, self.where = separator, width, first_row, where
 
-    def quickly(self, data: bytes, start: int, numeric: list[int], decimal: str) -> pa.Table | None:
+    def quickly(
+        self, data: bytes, path: Path | None, start: int, numeric: list[int], decimal: str
+    ) -> pa.Table | None:
         """The table, if it is well formed and the `numeric` columns hold only plain numbers."""
         try:
             # Without newlines_in_values, Arrow can deal the text out to its threads unread.
-            table = self._parse(_arrows_copy(memoryview(data)[start:]), numeric, decimal)
+            with _stream(data, path) as stream:
+                stream.seek(start)
+                table = self._parse(stream, len(data), numeric, decimal)
         except pa.ArrowInvalid:
             return None
         for cells in table.columns:
@@ -166,7 +178,7 @@ class _Parser:
             return "error"
 
         try:
-            return self._parse(_arrows_copy(data), [], ".", on_ragged=note)
+            return self._parse(_stream(data), len(data), [], ".", on_ragged=note)
         except pa.ArrowInvalid as error:
             if not ragged:
                 raise DataError(f"{self.where} cannot be read as a table: {quoted(error)}.") from error
@@ -198,16 +210,18 @@ class _Parser:
 
         return re.sub(pattern, tidy, data)
 
-    def _parse(self, data: pa.Buffer, numeric: list[int], decimal: str, on_ragged: Any = None) -> pa.Table:
+    def _parse(
+        self, stream: pa.NativeFile, size: int, numeric: list[int], decimal: str, on_ragged: Any = None
+    ) -> pa.Table:
         names = [str(i) for i in range(self.width)]
         careful = on_ragged is not None
         return pyarrow.csv.read_csv(
-            pa.BufferReader(data),
+            stream,
             # Arrow numbers rows only on one thread, and a row must fit in a block.
             pyarrow.csv.ReadOptions(
                 column_names=names,
                 use_threads=not careful,
-                block_size=min(len(data) + 1, 1 << 28) if careful else max(1 << 20, self.width << 12),
+                block_size=min(size + 1, 1 << 28) if careful else max(1 << 20, self.width << 12),
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=self.separator,

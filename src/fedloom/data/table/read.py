@@ -68,19 +68,20 @@ def read_file(path: Path, reading: Reading, where: str) -> Sheet:
             with parquet.ParquetFile(path, page_checksum_verification=True) as source:
                 return read_frame(source.read(), reading, where)
         if start.startswith(b"ARROW1\0"):
-            with pa.OSFile(str(path)) as source:
+            with pa.OSFile(os.fsencode(path)) as source:
                 table = pa.ipc.open_file(source).read_all()
             table.validate(full=True)
             return read_frame(table, reading, where)
         for magic, kind in _NOT_TABLES.items():
             if start.startswith(magic):
                 raise DataError(f"{where} is {kind}.")
-        data = _inflate(path, where) if start.startswith(b"\x1f\x8b") else path.read_bytes()
+        is_packed = start.startswith(b"\x1f\x8b")
+        data = _inflate(path, where) if is_packed else path.read_bytes()
     except FedloomError:
         raise
     except Exception as error:  # Each library has exceptions of its own for a damaged file.
         raise unreadable(where, error) from error
-    return read_delimited(data, reading, where)
+    return read_delimited(data, None if is_packed else path, reading, where)
 
 
 def unreadable(where: str, error: Exception) -> DataError:
