@@ -82,6 +82,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         clone = Path("clone").absolute()
+        os.environ["FEDLOOM_CACHE"] = str(Path("cache").absolute())
         call("git", "clone", "--quiet", ROOT, clone)
         use(install(clone, Path("venv").absolute(), options), clone, options)
     print("The install works.")

@@ -116,7 +116,7 @@ def test_arms_are_paired_and_a_gan_is_trained_once_a_seed(base, tmp_path, monkey
         float(rows[2]["gain"]) == pytest.approx(np.subtract(*last).mean())
         and rows[3]["condition"] == "'=even"
     )
-    assert "$gan^$" in (tmp_path / "gain.svg").read_text() and str(read_study(tmp_path)) == str(result)
+    assert "$gan^$" in (tmp_path / "gain.svg").read_text("utf-8") and str(read_study(tmp_path)) == str(result)
 
     # Only what is missing is done again, with the GAN that was kept.
     before = contents(tmp_path)

@@ -19,9 +19,10 @@ def test_a_path_is_shown_as_it_is_typed():
 
 
 @pytest.mark.slow
-def test_the_command_prints_any_name_to_a_pipe(tmp_path):
-    fl.from_clients({"a": {"x": [1], "y": [0]}}, classes=["é日"]).save(tmp_path)
-    command = [sys.executable, "-m", "fedloom", "inspect", tmp_path]
+def test_the_command_takes_a_pattern_and_prints_any_name_to_a_pipe(tmp_path):
+    for name in "a.csv", "b.csv":
+        (tmp_path / name).write_bytes("x,y\n1,é日\n2,no\n".encode())
+    command = [sys.executable, "-m", "fedloom", "inspect", tmp_path / "*.csv", "--label", "y"]
     assert b"\xe9\\u65e5" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
 
 
