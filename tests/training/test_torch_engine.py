@@ -284,14 +284,18 @@ def test_a_buffer_that_first_changes_late_is_refused():
         sim.step(sim.init())
 
 
-def test_bfloat16_and_reentrant_checkpoints_are_refused():
+def test_bfloat16_complex_parameters_and_reentrant_checkpoints_are_refused():
     from torch.utils.checkpoint import checkpoint
 
     class Checkpointed(nn.Sequential):
         def forward(self, x):
             return checkpoint(self[1], self[0](x), use_reentrant=True) if self.training else self[0](x)
 
-    nets = nn.Linear(5, 3).bfloat16(), Checkpointed(nn.Linear(5, 3), nn.Linear(3, 3))
-    for net, message in zip(nets, ["is bfloat16", "use_reentrant=False"], strict=True):
+    nets = (
+        nn.Linear(5, 3).bfloat16(),
+        nn.Linear(5, 3, dtype=torch.cfloat),
+        Checkpointed(nn.Linear(5, 3), nn.Linear(3, 3)),
+    )
+    for net, message in zip(nets, ["is bfloat16", "is complex", "use_reentrant=False"], strict=True):
         with pytest.raises(fl.FedloomError, match=message):
             simulation(net, clients(8)).run(1)

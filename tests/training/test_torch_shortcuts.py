@@ -157,12 +157,17 @@ class Reused(nn.Module):
             x = checkpoint(self.again, x, use_reentrant=False)
         elif self.way == "swapped":
             x = torch.func.functional_call(self.again, {"weight": 2 * self.again.weight}, x) + self.again(x)
+        elif self.way == "nested" and self.training:
+            # As in an equilibrium model, the backward pass takes a gradient of its own.
+            z = x.detach().requires_grad_()
+            inner, x = self.again(z), self.again(x)
+            x.register_hook(lambda g: g + torch.autograd.grad(inner, z, g)[0])
         elif self.training:
             x = x + torch.autograd.grad(self.again(x).tanh().sum(), x, create_graph=True)[0]
         return self.head(x)
 
 
-@pytest.mark.parametrize("way", ["twice", "as_input", "checkpoint", "swapped", "gradient"])
+@pytest.mark.parametrize("way", ["twice", "as_input", "checkpoint", "swapped", "nested", "gradient"])
 @pytest.mark.parametrize("momentum", [0.0, 0.5])
 def test_a_dense_layer_whose_gradient_is_never_made(way, momentum, taken):
     assert_trains_as_torch_does(Reused(way), momentum, decay=0.1, mu=0.3)

@@ -74,7 +74,7 @@ class _Descent:
     def step(self, loss: Any) -> None:
         values = self._values
         if self._in_place:
-            with self._products.collecting() as products:
+            with self._products.collecting(loss) as products:
                 gradients = gradients_of(loss, self._parameters)
             self._in_place.step(
                 gradients, self._state, values, float(self._extras["learning_rate"]), products

@@ -31,20 +31,20 @@ class Masks:
     def seed(self, seeds: Sequence[int]) -> None:
         """Start afresh, with a seed for each client."""
         self._seeds, self._generators, self.drawn = seeds, dict[int, Any](), 0
-        self.choose([0], 0)
+        self.choose([0], None)
 
-    def choose(self, clients: Sequence[int], index: Any) -> None:
-        """Draw for these clients from now on. `index` picks from their masks: under vmap, it is a batched range."""
-        self._clients, self._index = clients, index
+    def choose(self, clients: Sequence[int], marker: Any) -> None:
+        """Draw for these clients. `marker` is None, or under vmap any tensor with an axis of clients."""
+        self._clients, self._marker = clients, marker
 
     def _dropout(self, layer: Any, input: Any) -> Any:
         x, shared = input, _SHARED_AXES[type(layer)]
         if not layer.training or layer.p in (0, 1) or (shared and x.ndim != 2 + shared):
             return type(layer).forward(layer, x)
         self.drawn += 1
-        draw = self._on_device if self._hardware.accelerated else self._on_host
         shape = (len(self._clients), *x.shape[: x.ndim - shared], *[1] * shared)
-        mask = draw(shape, layer.p)[self._index].to(x.dtype)
+        draw = partial(self._on_device if self._hardware.accelerated else self._on_host, shape, layer.p)
+        mask = (draw()[0] if self._marker is None else _OneEach.apply(self._marker, draw)).to(x.dtype)
         return x.mul_(mask) if layer.inplace else x * mask
 
     def _on_host(self, shape: tuple[int, ...], rate: float) -> Any:
@@ -66,3 +66,15 @@ class Masks:
             if client not in self._generators:
                 self._generators[client] = make(self._seeds[client])
         return [self._generators[client] for client in self._clients]
+
+
+class _OneEach(torch.autograd.Function):
+    """Steps outside vmap, which refuses random draws, and gives each client its row of `draw()`."""
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        """Nothing is kept, but vmap asks for this method."""
+
+    @staticmethod
+    def vmap(_info: Any, _axes: Any, _marker: Any, draw: Any) -> tuple[Any, int]:
+        return draw(), 0

@@ -153,10 +153,7 @@ class TorchEngine(Engine):
             yield from self._train_group(jobs[len(jobs) // 2 :], optimizer, plan)
         else:
             for job in jobs:
-                yield (
-                    [job],
-                    {name: end[None] for name, end in self._train_alone(job, optimizer, plan).items()},
-                )
+                yield [job], each(lambda end: end[None], self._train_alone(job, optimizer, plan))
 
     def _train_stack(self, jobs: Sequence[Job], optimizer: Optimizer, plan: Plan) -> Tree | None:
         try:
@@ -165,7 +162,7 @@ class TorchEngine(Engine):
         except Exception as error:
             # What vmap took on the first batch it may refuse on another. Alone, a true error names its client.
             if any(isinstance(each, torch.cuda.OutOfMemoryError) for each in (error, error.__cause__)):
-                self._too_many = len(jobs)
+                self._too_many = (len(jobs) + 1) // 2 + 1
             return None
         for job in jobs:
             for batches in job.batches:

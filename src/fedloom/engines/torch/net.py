@@ -70,6 +70,10 @@ class TorchNet:
                 )
             if tensor.dtype == torch.bfloat16:
                 raise ModelError(f"The weight {quoted(name)} is bfloat16. Pass net.float() instead.")
+            if tensor.is_complex() and name in self.parameters:
+                raise ModelError(
+                    f"The parameter {quoted(name)} is complex. Keep it as torch.view_as_real gives it."
+                )
             values[name] = read_only(as_array(tensor))
         return values
 
@@ -136,19 +140,16 @@ class TorchNet:
     ) -> tuple[Any, Kept, Tree]:
         """`objective`, and the buffers after it, for `weights` and `rows` that have a first axis of `clients`."""
 
-        def objective(index: Any, own: Tree, columns: list[Any]) -> tuple[Any, Kept, Tree]:
+        def objective(own: Tree, columns: list[Any]) -> tuple[Any, Kept, Tree]:
             def module(*inputs: Any, **named: Any) -> Any:
                 return torch.func.functional_call(replica.module, own, inputs, named)
 
-            replica.masks.choose(clients, index)
+            replica.masks.choose(clients, columns[0])
             batch, call = with_columns(rows, columns), self.call_twice if twice else self.call
             loss, kept = self.objective(call(module, batch.inputs), batch)
             return loss, kept, {name: own[name].detach() for name in own if name in self.buffers}
 
-        indices = torch.arange(len(clients), device=self.hardware.place)
-        # "same" lets dropout draw all the clients' masks as one array. A module that draws otherwise is not stacked.
-        stacked = torch.vmap(objective, randomness="same")
-        result: tuple[Any, Kept, Tree] = stacked(indices, weights, rows.columns())
+        result: tuple[Any, Kept, Tree] = torch.vmap(objective)(weights, rows.columns())
         return result
 
     def training_scores(self, batches: Batches, steps: Sequence[Sequence[Any]]) -> list[Scores]:

@@ -27,18 +27,33 @@ class Product(NamedTuple):
 
 
 class Products:
-    """While it is `collecting`, large dense layers leave their weights' gradients here, and give autograd none."""
+    """Where large dense layers leave their weights' gradients, in place of giving them to autograd."""
 
     def __init__(self) -> None:
-        self.found: list[Product] | None = None
+        self.expected = False
+        self._task: int | None = None
+        self._found: list[Product] = []
 
     @contextmanager
-    def collecting(self) -> Iterator[list[Product]]:
-        self.found = []
+    def collecting(self, loss: Any) -> Iterator[list[Product]]:
+        """Around the backward pass of this loss."""
+        if self.expected:
+            loss.register_hook(self._begin)
         try:
-            yield self.found
+            yield self._found
         finally:
-            self.found = None
+            self._found, self._task = [], None
+
+    def takes(self, name: str, gradient: Any, x: Any) -> bool:
+        """False in a backward pass of the module's own, as for a gradient penalty or an adjoint solver."""
+        if self._task != torch._C._current_graph_task_id():
+            return False
+        # A copy, since the input may itself be a parameter, and move first.
+        self._found.append(Product(name, gradient.T, x.clone()))
+        return True
+
+    def _begin(self, _: Any) -> None:
+        self._task = torch._C._current_graph_task_id()
 
 
 def take_shortcuts(module: Any, products: Products) -> None:
@@ -49,6 +64,7 @@ def take_shortcuts(module: Any, products: Products) -> None:
             part.forward = partial(_convolution, part, padding)
         elif _is_plain(part, nn.Linear) and id(part.weight) in names and part.weight.numel() >= _LARGE_WEIGHT:
             part.forward = partial(_dense, part, part.weight, names[id(part.weight)], products)
+            products.expected = True
         elif _is_plain(part, nn.Sequential) and (layers := _pooling_first(list(part))) != list(part):
             part.forward = partial(_in_turn, layers)
 
@@ -113,10 +129,7 @@ class _Dense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
         (x, weight), (for_x, _, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
-        if (found := ctx.products.found) is not None:
-            # A copy, since the input may itself be a parameter, and move first.
-            found.append(Product(ctx.name, gradient.T, x.clone()))
-        of_weight = gradient.T @ x if found is None else None
+        of_weight = None if ctx.products.takes(ctx.name, gradient, x) else gradient.T @ x
         return (
             gradient @ weight if for_x else None,
             of_weight,
@@ -139,7 +152,7 @@ def _pooling_first(layers: list[Any]) -> list[Any]:
 
 def _is_hooked(layer: Any) -> bool:
     return any(
-        value for name, value in vars(layer).items() if name.endswith("ward_hooks") or "_pre_hooks" in name
+        (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
     )
 
 

@@ -14,7 +14,7 @@ def summed_change(start: Tree, ends: Tree, votes: Sequence[float]) -> tuple[Tree
     changes = {}
     for name, end in ends.items():
         # Counters and flags go through float64, in which they are exact and cannot wrap.
-        wide = torch.float32 if end.dtype in (torch.float16, torch.float32) else torch.float64
+        wide = torch.promote_types(end.dtype, torch.float32 if end.is_floating_point() else torch.float64)
         changes[name] = end.to(wide).sub_(start[name].to(wide)).reshape(len(votes), -1)
     # A finite sum has only finite terms, and takes less to find.
     finite = torch.stack([change.sum(1) for change in changes.values()]).isfinite().all(0).tolist()

@@ -1,0 +1,310 @@
+"""Clients that step together end as they would alone. The path for a GPU runs here on the CPU, and on "meta"."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import fedloom as fl
+from fedloom.algorithms import fedavg, fedbn, fedper, fedprox, scaffold
+from fedloom.optim import SGD, Adam, ClipGradients, WeightDecay
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
+
+from fedloom.engines.torch import engine, plan  # noqa: E402
+from fedloom.engines.torch.hardware import Hardware  # noqa: E402
+
+SIZES = (16, 9, 20, 17, 19, 12, 20, 16)
+MOMENTUM = fedavg(SGD(0.1, 0.5))
+
+
+@pytest.fixture(autouse=True)
+def fixed_weights():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        yield
+
+
+@pytest.fixture
+def stacks(monkeypatch):
+    """The size of each stack that trained to its end."""
+    sizes, train_stacked = [], engine.train_stacked
+
+    def counted(*arguments):
+        result = train_stacked(*arguments)
+        sizes.append(len(arguments[-1]))
+        return result
+
+    monkeypatch.setattr(engine, "train_stacked", counted)
+    return sizes
+
+
+def as_gpu(monkeypatch, free=2**32):
+    monkeypatch.setattr(Hardware, "accelerated", True)
+    monkeypatch.setattr(Hardware, "free_bytes", lambda _: free)
+
+
+def clients(sizes=SIZES):
+    rng = np.random.default_rng(0)
+    return {
+        f"c{i}": {"x": rng.normal(size=(n, 16)), "y": rng.integers(0, 3, n), "w": rng.random(n)}
+        for i, n in enumerate(sizes)
+    }
+
+
+def trained(net, algorithm=MOMENTUM, data=None, model=None, rounds=1, **settings):
+    model = fl.Model(net, **{"loss": "cross_entropy", "metrics": ["accuracy"]} | (model or {}))
+    settings = {"batch_size": 4, "epochs": 2} | settings
+    sim = fl.Simulation(model, fl.from_clients(data or clients()), algorithm, **settings)
+    state = sim.init()
+    for _ in range(rounds):
+        state, metrics = sim.step(state)
+    return state.weights, metrics
+
+
+def alone(monkeypatch, *arguments, **settings):
+    with monkeypatch.context() as patch:
+        patch.setattr(plan, "_CACHE_BYTES", 0)
+        return trained(*arguments, **settings)
+
+
+def assert_alike(found, expected):
+    for name, weight in expected[0].items():
+        np.testing.assert_allclose(found[0][name], weight, rtol=0, atol=2e-5, err_msg=name)
+        assert found[0][name].dtype == weight.dtype
+    assert found[1] == {name: pytest.approx(value, abs=1e-5) for name, value in expected[1].items()}
+
+
+def dense(*middle):
+    return nn.Sequential(nn.Linear(16, 6), *middle, nn.Tanh(), nn.Linear(6, 3))
+
+
+def convolutional(*middle):
+    layers = nn.Conv2d(1, 4, 3, padding=1), *middle, nn.Tanh(), nn.MaxPool2d(2), nn.Flatten()
+    return nn.Sequential(nn.Unflatten(1, (1, 4, 4)), *layers, nn.Linear(16, 3))
+
+
+class Drifting(nn.Module):
+    """A buffer that is replaced, a constant one, and tied, frozen and unused weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused, self.head = (nn.Linear(16, n) for n in (16, 16, 2, 3))
+        self.second.weight = self.first.weight
+        self.first.bias.requires_grad_(False)
+        self.register_buffer("mean", torch.zeros(16))
+        self.register_buffer("scale", torch.full((16,), 0.5))
+
+    def forward(self, x):
+        if self.training:
+            self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+        return self.head(self.second(self.first(x - self.mean).tanh()) * self.scale)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(4, 5, batch_first=True), nn.Linear(5, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x.view(-1, 4, 4))[0][:, -1])
+
+
+RATES = {f"c{i}": 1 / (1 + i % 3) for i in range(len(SIZES))}
+WEIGHTED = {"loss": nn.CrossEntropyLoss(torch.tensor([3.0, 1.0, 0.5])), "sample_weight": "w"}
+CASES = {
+    "momentum": (dense, MOMENTUM, {}),
+    "convolution": (lambda: convolutional(nn.GroupNorm(2, 4)), fedavg(SGD(0.1)), {}),
+    "batch_norm": (lambda: convolutional(nn.BatchNorm2d(4)), MOMENTUM, {}),
+    "one_row": (lambda: nn.Sequential(nn.BatchNorm1d(16), dense()), fedavg(SGD(0.01)), {}),
+    "odd_weights": (Drifting, fedprox(WeightDecay(SGD(0.1, 0.5), 0.1), mu=0.3), {}),
+    "own_norm_and_count": (dense, fedavg(ClipGradients(Adam(0.01, epsilon=1e-3), norm=0.5)), {}),
+    "own_rates": (dense, MOMENTUM, {"rate_scale": RATES}),
+    "own_corrections": (dense, scaffold(SGD(0.1)), {"rounds": 2}),
+    "own_layers": (dense, fedper(SGD(0.1), personal=["2.*"]), {"rounds": 2}),
+    "own_buffers": (lambda: convolutional(nn.BatchNorm2d(4)), fedbn(SGD(0.1)), {"rounds": 2}),
+    "weights": (dense, MOMENTUM, {"model": WEIGHTED}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_the_path_for_a_gpu_gives_what_the_cpu_gives(name, monkeypatch, stacks):
+    make, algorithm, settings = CASES[name]
+    net = make()
+    expected = alone(monkeypatch, net, algorithm, **settings)
+    as_gpu(monkeypatch)
+    assert_alike(trained(net, algorithm, **settings), expected)
+    assert stacks == [len(SIZES)] * settings.get("rounds", 1)
+
+
+@pytest.mark.slow
+def test_a_client_in_several_blocks_is_stacked(monkeypatch, stacks):
+    settings = {"data": clients([650, 650, 660]), "model": {"preprocess": dict}, "batch_size": 128}
+    expected = alone(monkeypatch, net := dense(), **settings)
+    as_gpu(monkeypatch)
+    assert_alike(trained(net, **settings), expected)
+    assert stacks == [3]
+
+
+@pytest.mark.slow
+def test_a_module_that_vmap_cannot_take_trains_one_client_at_a_time(monkeypatch, stacks):
+    expected = alone(monkeypatch, net := Recurrent(), batch_size=8)
+    as_gpu(monkeypatch)
+    assert_alike(trained(net, batch_size=8), expected)
+    assert stacks == []
+
+
+@pytest.mark.slow
+def test_masks_on_a_gpu_do_not_depend_on_the_stacks(monkeypatch, stacks):
+    net, before = convolutional(nn.Dropout2d(0.25), nn.Dropout(0.25)), torch.get_rng_state()
+    as_gpu(monkeypatch, free=0)
+    expected = trained(net)
+    as_gpu(monkeypatch)
+    assert_alike(trained(net), expected)
+    assert stacks == [len(SIZES)]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(("sizes", "expected"), [([8] * 5, [5]), ([8] * 11 + [9], [12]), ([1, 2, 3, 40], [])])
+def test_the_cpu_stacks_small_clients_that_share_most_steps(sizes, expected, monkeypatch, stacks):
+    net, settings = dense(nn.Dropout(0.25)), {"data": clients(sizes), "epochs": 1}
+    assert_alike(trained(net, **settings), alone(monkeypatch, net, **settings))
+    assert stacks == expected
+
+
+def test_clients_never_share_the_draws_of_a_generator_in_the_module(stacks):
+    net, generator = dense(), torch.Generator()
+    net.register_forward_hook(lambda _, x, y: y + 1e-9 * torch.rand(y.shape, generator=generator))
+    trained(net, data=clients([4] * 4), epochs=1)
+    assert stacks == []
+
+
+def test_a_client_that_is_not_finite_leaves_its_stack_unharmed(monkeypatch, stacks):
+    net, data = convolutional(nn.BatchNorm2d(4)), clients([10, 10, 11, 10])
+    weights, metrics = alone(monkeypatch, net, data={id: rows for id, rows in data.items() if id != "c1"})
+    data["c1"]["x"][5] = np.nan
+    as_gpu(monkeypatch)
+    assert_alike(trained(net, data=data), (weights, metrics | {"clients": 4, "rejected": ["c1"]}))
+    assert stacks == [4]
+
+
+@pytest.mark.slow
+def test_a_stack_that_is_out_of_memory_is_halved_for_good(monkeypatch, stacks):
+    settings, tried = {"rounds": 2, "epochs": 1, "data": clients([8] * 8)}, []
+    expected = alone(monkeypatch, net := dense(), **settings)
+    as_gpu(monkeypatch)
+    stacked_objective = engine.TorchNet.stacked_objective
+
+    def with_room_for_two(self, replica, clients, *rest, **named):
+        if len(clients) > 2:
+            tried.append(len(clients))
+            raise torch.cuda.OutOfMemoryError
+        return stacked_objective(self, replica, clients, *rest, **named)
+
+    monkeypatch.setattr(engine.TorchNet, "stacked_objective", with_room_for_two)
+    assert_alike(trained(net, **settings), expected)
+    assert (tried, stacks) == ([8, 4], [2] * 8)
+
+
+@dataclass(frozen=True)
+class HeavyBall(SGD):
+    """Momentum, from a state that holds the parameters of the step before."""
+
+    def init(self, parameters):
+        return {"before": parameters}
+
+    def step(self, gradients, state, parameters, extras):
+        rate, before = extras["learning_rate"], state["before"]
+        moved = {n: w - rate * gradients[n] + self.momentum * (w - before[n]) for n, w in parameters.items()}
+        return moved, {"before": parameters}
+
+
+def test_an_optimizer_may_keep_the_parameters_that_it_was_given(monkeypatch, stacks):
+    net, own, data = dense(), fedavg(HeavyBall(0.1, 0.5)), clients([8] * 4)
+    expected = alone(monkeypatch, net, MOMENTUM, data)
+    assert_alike(alone(monkeypatch, net, own, data), expected)
+    assert_alike(trained(net, own, data), expected)
+    assert stacks == [4]
+
+
+class Elsewhere(TorchDispatchMode):
+    """Has "meta" stand for a GPU: it refuses to mix devices, and counts what would make the host wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.transfers, self.mixed = 0, []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        if len({each.device for each in tensors if each.ndim or each.is_meta}) > 1:
+            self.mixed.append(operation)
+        if operation is torch.ops.aten._to_copy.default and tensors:
+            source = tensors[0]
+            if (kwargs.get("device") or source.device) != source.device:
+                self.transfers += 1
+                if source.is_meta:
+                    return torch.ones(source.shape, dtype=source.dtype)
+        return operation(*args, **kwargs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("free", [2**32, 0], ids=["stacked", "alone"])
+@pytest.mark.parametrize("algorithm", [MOMENTUM, fedavg(Adam(0.1)), scaffold(SGD(0.1))])
+def test_steps_stay_on_the_device(algorithm, free, monkeypatch, stacks):
+    as_gpu(monkeypatch, free)
+    monkeypatch.setattr(Hardware, "place", property(lambda _: torch.device("meta"), lambda *_: None), False)
+    monkeypatch.setattr(Hardware, "generator", lambda *_: None)
+    net = nn.Sequential(nn.Linear(16, 3), nn.BatchNorm1d(3), nn.Dropout(0.5))
+    model, transfers = fl.Model(net, metrics=["accuracy"], **WEIGHTED), []
+    for steps in (1, 3):
+        with Elsewhere() as mode:
+            data = fl.from_clients(clients([4 * steps] * 6 + [4 * steps - 2]))
+            sim = fl.Simulation(model, data, algorithm, batch_size=4, workers=1)
+            state, _ = sim.step(sim.init())
+            sim.evaluate(state, data["c0"])
+            assert sim.export(state)[0].weight.is_cpu
+        assert mode.mixed == []
+        transfers.append(mode.transfers)
+    assert transfers[0] == transfers[1] > 0
+    assert stacks == ([7, 7] if free else [])
+    assert WEIGHTED["loss"].weight.is_cpu
+
+
+def test_cudnn_is_deterministic_only_while_the_module_runs(monkeypatch):
+    as_gpu(monkeypatch)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    net, seen = dense(), set()
+
+    def settings():
+        return torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
+
+    net.register_forward_hook(lambda *_: seen.add(settings()))
+    trained(net, data=clients([4, 4]))
+    assert (seen, settings()) == ({(True, False)}, (False, True))
+
+
+def test_a_device_that_cannot_be_used_is_named():
+    with pytest.raises(fl.FedloomError, match='device is "gpu:99", but torch sees only cpu'):
+        trained(dense(), device="cuda:99")
+    with pytest.raises(fl.FedloomError, match="no values"):
+        trained(dense().to("meta"))
+    with pytest.raises(fl.FedloomError, match="on cpu and meta"):
+        trained(dense(nn.Linear(6, 6, device="meta")))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("make", [lambda: dense(nn.LayerNorm(6)), convolutional, Recurrent])
+def test_on_a_real_gpu(make, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    net = make()
+    expected = trained(net)
+    assert_alike(trained(net, device="gpu"), expected)
+    sim = fl.Simulation(fl.Model(net.cuda(), "cross_entropy"), fl.from_clients(clients()), MOMENTUM)
+    assert sim.device == "gpu:0"
+    assert all(each.is_cuda for each in sim.export(sim.init()).parameters())
