@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 import fedloom as fl
 
@@ -42,17 +41,30 @@ SPLITS = {"iid": (fl.partition.IID(CLIENTS), 89.23), "dirichlet": (CappedDirichl
 
 
 def network():
-    convolutions = [
-        layer
-        for channels, filters in ((1, 6), (6, 16))
-        for layer in (nn.Conv2d(channels, filters, 5), nn.ReLU(), nn.MaxPool2d(2))
+    import keras
+    from keras import layers
+
+    # The published runs start from PyTorch's default kernels.
+    def start():
+        return keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
+
+    stack = [keras.Input((28, 28, 1))]
+    for filters in (6, 16):
+        stack += [
+            layers.Conv2D(filters, 5, activation="relu", kernel_initializer=start()),
+            layers.MaxPooling2D(),
+        ]
+    stack += [
+        layers.Flatten(),
+        *(layers.Dense(units, "relu", kernel_initializer=start()) for units in (120, 84)),
     ]
-    dense = nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)
-    return nn.Sequential(*convolutions, nn.Flatten(), *dense)
+    return keras.Sequential([*stack, layers.Dense(10, kernel_initializer=start())])
 
 
 def best_accuracy(clients, test, out, seed):
-    model = fl.Model(network, nn.CrossEntropyLoss(), ["accuracy"])
+    import keras
+
+    model = fl.Model(network, keras.losses.SparseCategoricalCrossentropy(from_logits=True), ["accuracy"])
     algorithm = fl.algorithms.fedavg(fl.optim.WeightDecay(fl.optim.SGD(0.01, momentum=0.9), 1e-5))
     sim = fl.Simulation(model, clients, algorithm, batch_size=64, epochs=10, seed=seed)
     # The paper reports the best round on the test set, so here that set is what picks the round.
@@ -70,7 +82,7 @@ def main():
     if unknown := set(arguments.splits) - set(SPLITS):
         parser.error(f"there is no split {unknown.pop()}")
     train, test = (
-        {"x": rows["x"][:, None] / np.float32(255), "y": rows["y"]}
+        {"x": rows["x"][..., None] / np.float32(255), "y": rows["y"]}
         for rows in fl.datasets.fashion_mnist(arguments.data)
     )
     missed = False

@@ -12,8 +12,8 @@ import pytest
 import fedloom as fl
 from fedloom.engines.bounded import BoundedCache
 from fedloom.engines.engine import Feed
-from fedloom.engines.jax.reading import has_convolution, keeps_rows_apart
-from tests.training.small import clients, dense, one_round, rows, simulation
+from fedloom.engines.jax.reading import equations, has_convolution, keeps_rows_apart
+from tests.training.small import LOGITS, assert_close, clients, dense, one_round, rows, simulation
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras is on another back end")
 
@@ -64,6 +64,26 @@ def test_batch_norm_compiles_once_for_each_batch_length(compilations):
     assert len(compilations) == len({2, 3})
 
 
+def test_clients_that_straddle_calls_are_summed_as_if_each_ran_alone(monkeypatch):
+    monkeypatch.setattr("fedloom.engines.jax.in_turn._MOST_STEPS", 3)
+    given = {f"c{i}": rows(size, seed=i) for i, size in enumerate([3, 30, 4, 9, 1, 12, 17] * 2)}
+    given["c1"]["x"][-1, 0] = given["c9"]["x"][0, 0] = np.nan
+    model = fl.Model(dense(keras.layers.Dropout(0.3)), LOGITS, ["accuracy"])
+
+    def after(aggregator):
+        algorithm = fl.algorithms.fedavg(fl.optim.Adam(0.05), aggregator=aggregator)
+        settings = {"batch_size": 4, "epochs": 2, "rate_scale": lambda id: 1 / (1 + int(id[1:]))}
+        return one_round(fl.Simulation(model, fl.from_clients(given), algorithm, **settings))
+
+    def mean(updates, weights):
+        return {name: np.average([each[name] for each in updates], 0, weights) for name in updates[0]}
+
+    (state, metrics), (expected, expected_metrics) = after(None), after(mean)
+    assert_close(state, expected.weights.values(), atol=1e-6)
+    assert metrics.pop("rejected") == expected_metrics.pop("rejected") == ["c1", "c9"]
+    assert metrics == pytest.approx(expected_metrics)
+
+
 APART = {
     "softmax": lambda x: jax.nn.softmax(x @ np.ones((4, 4))),
     "sort within a row": lambda x: jnp.cumsum(jnp.sort(x, -1), 1)[:, ::-1],
@@ -99,8 +119,8 @@ def test_padding_is_used_only_where_rows_stay_apart(name):
 
 def test_a_convolution_is_found_inside_nested_calls():
     convolve = jax.jit(lambda x: jnp.convolve(x, x))
-    assert has_convolution(jax.make_jaxpr(convolve)(np.ones(4)).jaxpr)
-    assert not has_convolution(jax.make_jaxpr(jax.jit(jnp.dot))(np.ones(4), np.ones(4)).jaxpr)
+    assert has_convolution(equations(jax.make_jaxpr(convolve)(np.ones(4)).jaxpr))
+    assert not has_convolution(equations(jax.make_jaxpr(jax.jit(jnp.dot))(np.ones(4), np.ones(4)).jaxpr))
 
 
 def test_the_cache_drops_what_was_used_least_lately():

@@ -1,7 +1,10 @@
-"""The faster forms of max-pooling and dropout masks mean what the plain ones mean."""
+"""The faster forms of layers mean what the plain ones mean."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import pytest
 from scipy import stats
@@ -66,3 +69,65 @@ def test_a_program_is_shared_only_by_the_same_computation():
     other = np.where(table == 1000, -1, table)
     assert scaled_by(table) is scaled_by(table.copy())
     assert scaled_by(other)(np.ones(2000, np.float32))[1000] == -1
+
+
+def value_and_gradients(function, *arguments):
+    def total(*values):
+        y = function(*values)
+        return jnp.sum(y * jnp.cos(jnp.arange(y.size)).reshape(y.shape)), y
+
+    gradients, y = jax.jit(jax.grad(total, (0, 1), has_aux=True))(*arguments)
+    return y, *gradients
+
+
+def assert_means_the_same(function, *shapes):
+    arguments = [np.random.default_rng(0).normal(size=shape).astype(np.float32) for shape in shapes]
+    fast = partial(rewritten, function, masks=False)
+    for ours, plain in zip(*(value_and_gradients(f, *arguments) for f in (fast, function)), strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=0, atol=2e-6 * np.abs(plain).max())
+    return str(jax.make_jaxpr(fast)(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("x", "kernel", "strides", "padding", "options", "is_rewritten"),
+    [
+        ((2, 12, 12, 1), (5, 5, 1, 6), (1, 1), "VALID", {}, True),
+        ((2, 7, 9, 3), (3, 2, 3, 40), (1, 1), "SAME", {}, True),
+        ((3, 8, 12, 4), (3, 3, 4, 5), (2, 2), "SAME", {}, True),
+        ((1, 9, 14, 2), (2, 3, 2, 1), (3, 2), "VALID", {}, True),
+        ((2, 8, 8, 4), (1, 1, 4, 8), (2, 2), "SAME", {}, True),
+        ((2, 11, 3), (4, 3, 7), (1,), [(3, 0)], {}, True),
+        ((2, 8, 8, 4), (3, 3, 2, 6), (1, 1), "SAME", {"feature_group_count": 2}, False),
+        ((2, 8, 8, 4), (3, 3, 4, 6), (1, 1), "SAME", {"rhs_dilation": (2, 2)}, False),
+    ],
+)
+def test_a_convolution_and_its_gradients_equal_xla_s(x, kernel, strides, padding, options, is_rewritten):
+    layout = ("NHWC", "HWIO", "NHWC") if len(x) == 4 else ("NWC", "WIO", "NWC")
+
+    def convolve(x, kernel):
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout, **options)
+
+    assert ("conv_general_dilated" not in assert_means_the_same(convolve, x, kernel)) == is_rewritten
+
+
+@pytest.mark.parametrize(("x", "kernel"), [((3, 20), (20, 4)), ((2, 3, 40), (40, 30))])
+def test_a_thin_product_and_its_gradients_equal_the_plain_ones(x, kernel):
+    assert "custom_vjp" in assert_means_the_same(jnp.matmul, x, kernel)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+@pytest.mark.parametrize("layer", [keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN])
+def test_a_recurrent_layer_and_its_gradients_equal_the_plain_ones(layer):
+    rnn = layer(12, return_sequences=True, go_backwards=layer is keras.layers.GRU)
+    rnn.build((2, 5, 10))
+    kernel, recurrent, bias = rnn.get_weights()
+    mask = np.arange(5) < np.array([[5], [3]])
+
+    def call(x, kernels):
+        values = [0.3 * kernels[:10], 0.3 * kernels[10:], bias]
+        with keras.StatelessScope(list(zip(rnn.weights, values, strict=True))):
+            return rnn(x, mask=mask)
+
+    fast = assert_means_the_same(call, (2, 5, 10), (len(kernel) + len(recurrent), kernel.shape[1]))
+    assert "custom_vjp_call" in fast

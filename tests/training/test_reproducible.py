@@ -124,3 +124,13 @@ def test_importing_fedloom_defaults_keras_to_jax_and_loads_no_framework(chosen, 
         [sys.executable, "-c", code], env=env | ({"KERAS_BACKEND": chosen} if chosen else {}), text=True
     )
     assert output.split() == [expected, "set()"]
+
+
+def test_the_device_in_use_is_reported():
+    assert simulation(dense(), clients(4), device="CPU").device == "cpu"
+
+
+@pytest.mark.parametrize(("device", "words"), [("gpu:7", "only cpu"), ("fast", "must be")])
+def test_a_device_that_is_not_there_is_an_error(device, words):
+    with pytest.raises(fl.FedloomError, match=words):
+        simulation(dense(), clients(4), device=device).init()

@@ -8,6 +8,19 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+class Same:
+    """A key for this very object, which may not be hashable. It holds it, so its id cannot pass to another."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other._value is self._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+
 class BoundedCache:
     """Keeps what was used last. Things are made one at a time, since tracing a network is not thread-safe."""
 

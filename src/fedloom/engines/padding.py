@@ -19,10 +19,13 @@ class Span(NamedTuple):
     """(steps, width) row numbers."""
     lengths: Array
 
-    def unpadded(self, scores: Any) -> Array:
-        """The true rows, end to end, of an array that is shaped (steps or more, width, ...)."""
+    def part(self, steps: slice) -> "Span":
+        return Span(self.rows[steps], self.lengths[steps])
+
+    def unpadded(self, scores: Any, first: int = 0) -> Array:
+        """The true rows, end to end, of an array that is shaped (steps, width, ...) from step `first` on."""
         real = np.arange(self.rows.shape[1]) < self.lengths[:, None]
-        rows: Array = np.asarray(scores)[: len(real)][real]
+        rows: Array = np.asarray(scores)[first : first + len(real)][real]
         return rows
 
 
@@ -40,9 +43,19 @@ def spans(batches: Batches, *, may_pad: bool) -> Iterator[Span]:
         steps = len(list(group))
         counts = batches.lengths[step : step + steps]
         rows = int(counts.sum())
-        index = batches.order[row : row + rows]
-        if rows < steps * width:
-            starts = counts.cumsum() - counts
-            index = index[starts[:, None] + np.minimum(np.arange(width), counts[:, None] - 1)]
-        yield Span(index.reshape(steps, width), counts)
+        yield _filled(batches.order[row : row + rows], counts, width)
         step, row = step + steps, row + rows
+
+
+def one_span(batches: Batches) -> Span:
+    """All the steps, at the width of the longest."""
+    return _filled(
+        batches.order, batches.lengths, padded_width(int(batches.lengths.max()), batches.batch_size)
+    )
+
+
+def _filled(order: Array, lengths: Array, width: int) -> Span:
+    if len(order) < len(lengths) * width:
+        starts = lengths.cumsum() - lengths
+        order = order[starts[:, None] + np.minimum(np.arange(width), lengths[:, None] - 1)]
+    return Span(order.reshape(len(lengths), width), lengths)

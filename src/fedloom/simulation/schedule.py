@@ -41,8 +41,9 @@ class Schedule:
             return np.zeros(0, np.int64)
         size = self.batch_size or rows
         full, rest = divmod(rows, size)
-        epoch = np.array([size] * full + [rest] * bool(rest))
-        return np.resize(epoch, self.count_steps(len(epoch)))
+        epoch = [size] * full + [rest] * bool(rest)
+        steps = self.count_steps(len(epoch))
+        return np.array((epoch * -(-steps // len(epoch)))[:steps])
 
     def order(self, added: Array, count: int, rng: np.random.Generator) -> Array:
         """`count` row numbers. No row comes again before all have come; `added` marks the synthetic ones."""

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from fedloom.engines.bounded import BoundedCache
+from fedloom.engines.jax.disk_cache import keep_programs_on_disk
 
 # The runs of a study build the same network again and again, and so need only trace it.
 _shared = BoundedCache(64)
@@ -15,6 +16,7 @@ _shared = BoundedCache(64)
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     """`function`, compiled for arguments of these shapes and types."""
+    keep_programs_on_disk()
     # A function of its own for each program, so that JAX's caches let go of it when ours do.
     traced = jax.jit(lambda *values: function(*values), keep_unused=True).trace(*arguments)
     lowered = traced.lower()
@@ -26,4 +28,6 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any
     for constant in traced.jaxpr.consts:
         is_key = jax.numpy.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    return _shared.get((digest.digest(), lowered.in_tree, lowered.out_tree), compile)
+    placed = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
+    devices = frozenset(device for leaf in placed for device in leaf.devices())
+    return _shared.get((digest.digest(), devices, lowered.in_tree, lowered.out_tree), compile)

@@ -1,7 +1,7 @@
 """What a traced computation does, read from its jaxpr: whether rows may be padded, and which loop suits it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -22,8 +22,39 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
-def has_convolution(jaxpr: Jaxpr) -> bool:
-    return any(equation.primitive.name == "conv_general_dilated" for equation in equations(jaxpr))
+def arrays_of(equation: JaxprEqn) -> list[Any]:
+    """The shape and type of each operand, and then of each result."""
+    return [each.aval for each in (*equation.invars, *equation.outvars)]
+
+
+def has_convolution(found: Iterable[JaxprEqn]) -> bool:
+    return any(equation.primitive.name == "conv_general_dilated" for equation in found)
+
+
+def count_products(jaxpr: Jaxpr) -> int:
+    """The multiplications in its matrix products and convolutions, which is most of what a network costs."""
+    return _total(jaxpr, _products)
+
+
+def count_bytes(jaxpr: Jaxpr) -> int:
+    return _total(jaxpr, lambda equation: 4 * sum(map(math.prod, _shapes(equation.outvars))))
+
+
+def _total(jaxpr: Jaxpr, count: Callable[[JaxprEqn], int]) -> int:
+    total = 0
+    for equation in jaxpr.eqns:
+        inside = sum(_total(inner, count) for inner in jaxprs_in_params(equation.params))
+        total += inside * equation.params.get("length", 1) if inside else count(equation)
+    return total
+
+
+def _products(equation: JaxprEqn) -> int:
+    if (name := equation.primitive.name) not in ("dot_general", "conv_general_dilated"):
+        return 0
+    (_, right), (result,) = _shapes(equation.invars), _shapes(equation.outvars)
+    axes = equation.params["dimension_numbers"]
+    summed = axes[0][1] if name == "dot_general" else axes.rhs_spec[1:]
+    return int(math.prod(result) * math.prod(right[axis] for axis in summed))
 
 
 def keeps_rows_apart(function: Callable[..., Any], rows: Feed, *others: Any) -> bool:

@@ -1,38 +1,63 @@
 """Host arrays of a fixed size that XLA reads in place, so that clients of any size share one program."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedloom.data.examples import Array
 from fedloom.engines.engine import Feed
-from fedloom.engines.jax.steps import Steps
+from fedloom.engines.jax.serial import Steps
 from fedloom.engines.padding import Span
 
 _ALIGNMENT = 64
 
 
+class Room(NamedTuple):
+    """How much one call takes."""
+
+    steps: int
+    width: int
+    rows: int
+    seats: int
+
+
 class Stage:
-    """Room for `steps` batches of `width` rows. It is not loaded again until those steps have run."""
+    """One call's batches. It is not cleared until they have run."""
 
-    def __init__(self, like: Feed, steps: int, width: int) -> None:
-        self._rows = like.map(lambda column: _aligned((steps * width, *column.shape[1:]), column.dtype))
-        self._picks, self._lengths = _aligned((steps, width), np.int32), _aligned((steps,), np.int32)
+    def __init__(self, like: Feed, room: Room) -> None:
+        self._room = room
+        self._rows = like.map(lambda column: _aligned((room.rows, *column.shape[1:]), column.dtype))
+        self._picks = _aligned((room.steps, room.width), np.int32)
+        self._lengths = _aligned((room.steps,), np.int32)
+        self._bounds = _aligned((room.seats + 1,), np.int32)
+        self.clear()
 
-    def load(self, rows: Feed, span: Span) -> Steps:
-        picks, used = span.rows, len(span.lengths)
+    def clear(self) -> None:
+        self.used = self._filled = self._bounds[:] = 0
+
+    def put(self, seat: int, rows: Feed, span: Span) -> int:
+        """Take on as many of these steps as there is room for, and say how many that is."""
+        width, used, filled = self._room.width, self.used, self._filled
+        steps, free = min(len(span.lengths), self._room.steps - used), self._room.rows - filled
         pairs = zip(self._rows.columns(), rows.columns(), strict=True)
-        if len(rows.inputs[0]) <= picks.size:
+        if (count := len(rows.inputs[0])) <= min(free, steps * width):
             # A small client is copied once, however many epochs it trains for.
+            picks = span.rows[:steps]
             for room, column in pairs:
-                room[: len(column)] = column
+                room[filled : filled + count] = column
         else:
+            steps = min(steps, free // width)
+            count, picks = steps * width, np.arange(steps * width).reshape(steps, width)
             for room, column in pairs:
-                np.take(column, picks.ravel(), axis=0, out=room[: picks.size], mode="clip")
-            picks = np.arange(picks.size).reshape(picks.shape)
-        self._picks[:used], self._lengths[:used] = picks, span.lengths
-        return Steps(self._rows, self._picks, self._lengths, np.int32(used))
+                column.take(span.rows[:steps].ravel(), 0, room[filled : filled + count], "clip")
+        self.used, self._filled = used + steps, filled + count
+        self._picks[used : self.used], self._lengths[used : self.used] = picks + filled, span.lengths[:steps]
+        self._bounds[seat + 1] = self.used
+        return steps
+
+    def steps(self, marks: list[int]) -> Steps:
+        return Steps(self._rows, self._picks, self._lengths, self._bounds, np.array(marks, np.int32))
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> Array:

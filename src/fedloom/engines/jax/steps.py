@@ -1,6 +1,8 @@
-"""The training step, and the compiled loop over it."""
+"""The training step, as a pure function for the compiled loops to repeat."""
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +12,16 @@ from fedloom.engines.engine import Feed, Scores
 from fedloom.engines.jax.rewrites import rewritten
 from fedloom.engines.keras.net import KerasNet
 from fedloom.optim import Optimizer
-from fedloom.trees import Nest, Tree
+from fedloom.trees import Nest, Tree, each
+
+
+class Start(NamedTuple):
+    """The weights that a client trains from, and its optimizer's extras."""
+
+    parameters: Tree
+    buffers: Tree
+    frozen: Tree
+    extras: Nest
 
 
 class Carry(NamedTuple):
@@ -22,55 +33,58 @@ class Carry(NamedTuple):
     optimizer: Nest
 
 
-class Steps(NamedTuple):
-    """Room for a fixed number of steps, of which the first `used` are run. The rest cost nothing."""
+@dataclass(frozen=True)
+class Stepper:
+    net: KerasNet
+    optimizer: Optimizer
+    padded: bool
+    on_cpu: bool
 
-    rows: Feed
-    picks: Any
-    """(steps, width) row numbers."""
-    lengths: Any
-    used: Any
+    def begin(self, start: Start, seeds: list[Any]) -> Carry:
+        return Carry(start.parameters, start.buffers, seeds, self.optimizer.init(start.parameters))
 
-
-def run_steps(
-    net: KerasNet, optimizer: Optimizer, padded: bool, carry: Carry, frozen: Tree, extras: Nest, steps: Steps
-) -> tuple[Carry, list[Scores]]:
-    """The carry after the steps, and each head's scores, shaped (steps, width, ...)."""
-    room, width = steps.picks.shape
-
-    def step(carry: Carry, at: Any) -> tuple[Carry, list[Scores]]:
-        batch = steps.rows.map(
-            lambda column: jnp.asarray(column).at[steps.picks[at]].get(mode="promise_in_bounds")
-        )
-        real = (jnp.arange(width) < steps.lengths[at]).astype(jnp.float32) if padded else None
+    def step(self, carry: Carry, start: Start, batch: Feed, length: Any) -> tuple[Carry, list[Scores]]:
+        """One step on a batch whose first `length` rows are real."""
+        net = self.net
+        real = (jnp.arange(len(batch.inputs[0])) < length).astype(jnp.float32) if self.padded else None
 
         def objective(parameters: Tree) -> tuple[Any, Any]:
-            done = net.call(frozen | carry.buffers | parameters, carry.seeds, batch, training=True)
+            done = net.call(start.frozen | carry.buffers | parameters, carry.seeds, batch, training=True)
             kept = done.assigned, done.seeds, net.scores(done, training=True)
             return net.objective(done, parameters, real), kept
 
-        if jax.default_backend() == "cpu":
+        if self.on_cpu:
             objective = partial(rewritten, objective, masks=bool(carry.seeds))
         gradients, (buffers, seeds, scores) = jax.grad(objective, has_aux=True)(carry.parameters)
-        parameters, state = optimizer.step(gradients, carry.optimizer, carry.parameters, extras)
+        parameters, state = self.optimizer.step(gradients, carry.optimizer, carry.parameters, start.extras)
         moved = Carry(net.constrained(parameters), carry.buffers | buffers, seeds, state)
         # A float32 learning rate must not widen half-precision weights.
         return jax.tree.map(lambda new, old: new.astype(old.dtype), moved, carry), scores
 
-    if room == 1:
-        carry, scores = step(carry, 0)
-        return carry, jax.tree.map(lambda score: score[None], scores)
 
-    # Under jit, the trace that gives the scores' shapes is the one that the loop uses.
-    traced = jax.jit(step)
+def picked(rows: Feed, picks: Any) -> Feed:
+    return rows.map(lambda column: jnp.asarray(column).at[picks].get(mode="promise_in_bounds"))
 
-    def body(at: Any, state: tuple[Carry, list[Scores]]) -> tuple[Carry, list[Scores]]:
-        carry, scores = traced(state[0], at)
-        return carry, jax.tree.map(
-            lambda all, one: jax.lax.dynamic_update_index_in_dim(all, one, at, 0), state[1], scores
-        )
 
-    shapes = traced.eval_shape(carry, steps.used)[1]
-    empty = jax.tree.map(lambda score: jnp.zeros((room, *score.shape), score.dtype), shapes)
-    result: tuple[Carry, list[Scores]] = jax.lax.fori_loop(jnp.int32(0), steps.used, body, (carry, empty))
-    return result
+def repeat(body: Callable[[Any, Any], Any], first: Any, end: Any, state: Any, *, once: bool) -> Any:
+    """A compiled loop, or with `once` just its body at 0."""
+    return body(0, state) if once else jax.lax.fori_loop(first, end, body, state)
+
+
+def blank_scores(shapes: Any, steps: int) -> Any:
+    return jax.tree.map(lambda score: jnp.zeros((steps, *score.shape), score.dtype), shapes)
+
+
+def with_scores(kept: Any, scores: Any, at: Any) -> Any:
+    return jax.tree.map(lambda all, one: jax.lax.dynamic_update_index_in_dim(all, one, at, 0), kept, scores)
+
+
+def change_of(start: Start, carry: Carry) -> tuple[Tree, Any]:
+    """Start minus end, and whether all of it is finite."""
+
+    def difference(begun: Any, ended: Any) -> Any:
+        wide = jnp.promote_types(begun.dtype, jnp.float32)
+        return begun.astype(wide) - ended.astype(wide)
+
+    change = each(difference, start.parameters | start.buffers, carry.parameters | carry.buffers)
+    return change, reduce(jnp.logical_and, (jnp.isfinite(array).all() for array in change.values()))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedloom.engines.bounded import BoundedCache
+from fedloom.engines.bounded import BoundedCache, Same
 from fedloom.engines.device import CPU, Device, require_present
 from fedloom.engines.engine import Engine, Feed, Job, RowSpec, Scores, row_specs
 from fedloom.engines.keras.net import KerasNet
@@ -21,7 +21,7 @@ class TensorFlowEngine(Engine):
     """One call of one graph takes all of a client's steps. Its row counts are left open, so nothing is padded."""
 
     def __init__(self, net: KerasNet, device: Device | None = None) -> None:
-        require_present(device or CPU, [CPU], "TensorFlow", "Leave out device.")
+        self.device, self._where = _find_device(device)
         self._net = net
         self.model, self.parameters = net.model, net.parameters
         self.initial_weights = net.values()
@@ -39,6 +39,20 @@ class TensorFlowEngine(Engine):
         return self._cache.get(("outputs", inputs), run)
 
     def train_client(self, job: Job, optimizer: Optimizer) -> Tree:
+        with tf.device(self._where):
+            return self._train(job, optimizer)
+
+    def evaluate(self, weights: Tree, rows: Feed, seed: int) -> list[Scores]:
+        with tf.device(self._where):
+            fixed = self._place(weights), self._seeds(seed)
+            return [
+                head.map(np.asarray) for head in self._call(_signature(rows), self._infer, fixed, (rows,))
+            ]
+
+    def export(self, weights: Tree) -> Any:
+        return self._net.export(weights)
+
+    def _train(self, job: Job, optimizer: Optimizer) -> Tree:
         frozen = self._place(job.weights)
         extras = map_leaves(_tensor, job.extras)
         form = tuple(extras), tuple((leaf.shape, leaf.dtype) for leaf in leaves(extras))
@@ -50,19 +64,12 @@ class TensorFlowEngine(Engine):
                 buffers = {name: frozen.pop(name) for name in self._buffers(rows)}
                 carry = Carry(parameters, buffers, self._seeds(job.seed), optimizer.init(parameters))
             order, lengths = (tf.constant(each.astype(np.int32)) for each in (batches.order, batches.lengths))
-            key = "train", _signature(rows), id(optimizer), form
+            key = "train", _signature(rows), Same(optimizer), form
             run = partial(self._run_steps, optimizer)
             carry, scores = self._call(key, run, (carry, frozen, extras), (rows, order, lengths))
             job.record(batches, [head.map(np.asarray) for head in scores])
         assert carry is not None, "a job has at least one batch"
         return {name: np.asarray(array) for name, array in (carry.parameters | carry.buffers).items()}
-
-    def evaluate(self, weights: Tree, rows: Feed, seed: int) -> list[Scores]:
-        fixed = self._place(weights), self._seeds(seed)
-        return [head.map(np.asarray) for head in self._call(_signature(rows), self._infer, fixed, (rows,))]
-
-    def export(self, weights: Tree) -> Any:
-        return self._net.export(weights)
 
     def _run_steps(self, optimizer: Optimizer, *arguments: Any) -> tuple[Carry, list[Scores]]:
         return run_steps(partial(take_step, self._net, optimizer), *arguments)
@@ -92,8 +99,6 @@ class _Graph:
     """`function(*fixed, *by_row)`, traced once. The arrays of `by_row` may later have any length."""
 
     def __init__(self, function: Callable[..., Any], fixed: Any, by_row: Any) -> None:
-        # Held, so that an object whose id is in the cache's key stays alive.
-        self._function = function
         specs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves(fixed)]
         specs += [tf.TensorSpec((None, *leaf.shape[1:]), leaf.dtype) for leaf in leaves(by_row)]
         arguments = refilled((*fixed, *by_row), specs)
@@ -106,6 +111,15 @@ class _Graph:
 
     def __call__(self, fixed: Any, by_row: Any) -> Any:
         return refilled(self.form, self._concrete(*leaves(fixed), *map(tf.convert_to_tensor, leaves(by_row))))
+
+
+def _find_device(wanted: Device | None) -> tuple[Device, str]:
+    """The device that is asked for, or else TensorFlow's own choice, with TensorFlow's name for it."""
+    gpus = [Device("gpu", number) for number in range(len(tf.config.list_logical_devices("GPU")))]
+    device = wanted or (gpus[0] if gpus else CPU)
+    mend = 'For an NVIDIA GPU, install TensorFlow with its CUDA support: pip install "tensorflow[and-cuda]".'
+    require_present(device, [CPU, *gpus], "TensorFlow", mend)
+    return device, f"/{device.kind.upper()}:{device.number}"
 
 
 def _tensor(value: Any) -> Any:

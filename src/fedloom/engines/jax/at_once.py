@@ -1,0 +1,179 @@
+"""Training on an accelerator: clients that are alike take their steps together, as many as memory allows."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedloom.engines.bounded import Same
+from fedloom.engines.engine import Batches, Feed, J, Job, Scores, join_scores
+from fedloom.engines.jax import stacked
+from fedloom.engines.jax.programs import compiled
+from fedloom.engines.jax.runner import Runner, seated, signature
+from fedloom.engines.jax.shelf import Shelf
+from fedloom.engines.jax.steps import Start, Stepper
+from fedloom.engines.padding import Span, one_span, spans
+from fedloom.optim import Optimizer
+from fedloom.trees import Tree
+
+_MOST_CLIENTS = 256
+_MOST_STEPS = 32
+_ASSUMED_MEMORY = 8 * 2**30
+# A client's parameters are held as those before and after a step, a gradient, and twice an optimizer's two.
+_COPIES = 7
+
+
+class _Outcome(NamedTuple):
+    """As `stacked.changes` gives it, for the clients at these places of a group."""
+
+    places: list[int]
+    arrays: Tree
+    finite: list[bool]
+
+
+class AtOnce:
+    """Sizes follow the device's whole memory, and not what is free, so that a run repeats."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        memory = (runner.device.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
+        # A quarter each for the data and for two groups; the rest is for what the estimate leaves out.
+        self._budget, self._shelf = memory // 4, Shelf(runner.put, memory // 4)
+
+    def groups(self, jobs: Iterable[J]) -> Iterator[list[J]]:
+        """Consecutive clients that fit together. One whose batches are still to be made is by itself."""
+        group: list[J] = []
+        held = 0
+        for job in jobs:
+            needed = self._bytes(job.batches) if isinstance(job.batches, list) else self._budget + 1
+            if group and (held + needed > self._budget or len(group) == _MOST_CLIENTS):
+                yield group
+                group, held = [], 0
+            group.append(job)
+            held += needed
+        if group:
+            yield group
+
+    def ends(self, group: Sequence[Job], optimizer: Optimizer) -> list[Tree]:
+        found = {
+            place: {name: np.asarray(array[seat]) for name, array in stack.arrays.items()}
+            for stack in self._stacks(group, optimizer, summed=False)
+            for seat, place in enumerate(stack.places)
+        }
+        return [found[place] for place in range(len(group))]
+
+    def sums(self, group: Sequence[Job], optimizer: Optimizer) -> tuple[list[Tree], list[bool]]:
+        stacks = list(self._stacks(group, optimizer, summed=True))
+        finite = dict(pair for stack in stacks for pair in zip(stack.places, stack.finite, strict=True))
+        return [stack.arrays for stack in stacks], [finite[place] for place in range(len(group))]
+
+    def _stacks(self, group: Sequence[Job], optimizer: Optimizer, *, summed: bool) -> Iterator[_Outcome]:
+        parts = [[(each, span) for each in job.batches for span in self._spans(each)] for job in group]
+        alike: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for place, (job, own) in enumerate(zip(group, parts, strict=True)):
+            # Sizes within a factor of four go together: the smaller ones wait, and that costs less than a call.
+            sizes = [(signature(b.rows), s.rows.shape[1], len(s.lengths).bit_length() // 2) for b, s in own]
+            alike[tuple(sizes), jax.tree.structure(job.extras)].append(place)
+        waiting = list(alike.values())
+        while waiting:
+            places = waiting.pop(0)
+            jobs, own_parts = [group[at] for at in places], [parts[at] for at in places]
+            try:
+                arrays, finite, scores = self._run(jobs, own_parts, optimizer, summed)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) or len(places) == 1:
+                    raise
+                waiting[:0] = places[: len(places) // 2], places[len(places) // 2 :]
+                continue
+            for job, own, found in zip(jobs, own_parts, scores, strict=True):
+                for batches in job.batches:
+                    job.record(batches, join_scores([each for at, each in found if own[at][0] is batches]))
+            yield _Outcome(places, arrays, finite[: len(places)].tolist())
+
+    def _spans(self, batches: Batches) -> Iterable[Span]:
+        return [one_span(batches)] if self._runner.plan(batches).may_pad else spans(batches, may_pad=False)
+
+    def _bytes(self, blocks: list[Batches]) -> int:
+        runner, rows = self._runner, blocks[0].rows
+        width = max(int(each.lengths.max()) for each in blocks)
+        steps = min(_MOST_STEPS, max(len(each.lengths) for each in blocks))
+        a_row = runner.score_bytes(rows) + sum(column[:1].nbytes for column in rows.columns())
+        return _COPIES * runner.parameter_bytes + width * (runner.plan(blocks[0]).row_bytes + steps * a_row)
+
+    def _run(
+        self, jobs: list[Job], parts: list[list[tuple[Batches, Span]]], optimizer: Optimizer, summed: bool
+    ) -> tuple[Tree, Any, list[list[tuple[int, list[Scores]]]]]:
+        """The arrays and flags of an `_Outcome`, and each client's scores with the number of their part."""
+        runner, seats, plan = self._runner, _rounded(len(jobs)), self._runner.plan(parts[0][0][0])
+        stepper, (start, axes) = Stepper(runner.net, optimizer, plan.may_pad, False), self._start(jobs, seats)
+        form = Same(optimizer), seats, tuple(jax.tree.leaves(axes, lambda leaf: leaf is None)), _form(start)
+
+        def call(key: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:
+            program = runner.cache.get((key, form), partial(compiled, function, start, *arguments))
+            return program(start, *arguments)
+
+        votes = runner.put(np.array([job.vote for job in jobs] + [0] * (seats - len(jobs)), np.float32))
+        carry = call("begin", partial(stacked.begin, stepper, axes), runner.seeds(jobs, seats), votes)
+        calls = []
+        for number, together in enumerate(zip(*parts, strict=True)):
+            for pieces in _pieces([span for _, span in together]):
+                batches, lengths = self._batches([each.rows for each, _ in together], pieces, seats)
+                key = "steps", signature(together[0][0].rows), batches.inputs[0].shape[:3]
+                carry, scores = call(key, partial(stacked.run_steps, stepper, axes), carry, batches, lengths)
+                calls.append((number, pieces, scores))
+                if (
+                    len(calls) > 1
+                ):  # Waiting for the call before keeps the device's queue, and its memory, short.
+                    calls[-2] = *calls[-2][:2], jax.device_get(calls[-2][2])
+        arrays, finite = call(("changes", summed), partial(stacked.changes, axes, summed), carry, votes)
+        found: list[list[tuple[int, list[Scores]]]] = [[] for _ in jobs]
+        for number, pieces, scores in calls:
+            heads = [head.map(np.asarray) for head in scores]
+            for seat, piece in enumerate(pieces):
+                own = [head.map(lambda score: piece.unpadded(score[:, seat])) for head in heads]  # noqa: B023
+                found[seat].append((number, own))
+        return jax.device_get(arrays), np.asarray(finite), found
+
+    def _start(self, jobs: list[Job], seats: int) -> tuple[Start, Any]:
+        """Where the clients start, and its axes for vmap. An array that all of them share is not stacked."""
+        plan = self._runner.plan(next(iter(jobs[0].batches)))
+        starts = [self._runner.start(job.weights, job.extras, plan) for job in jobs]
+        axes = jax.tree.map(
+            lambda first, *rest: None if np.ndim(first) and all(first is each for each in rest) else 0,
+            *starts,
+        )
+        placed = self._runner.start(self._runner.place(jobs[0].weights), jobs[0].extras, plan)
+        start = jax.tree.map(
+            lambda shared, axis, *own: self._runner.put(shared if axis is None else seated(own, seats)),
+            placed,
+            axes,
+            *starts,
+        )
+        return start, axes
+
+    def _batches(self, rows: list[Feed], pieces: list[Span], seats: int) -> tuple[Feed, Any]:
+        steps = _rounded(max(len(piece.lengths) for piece in pieces))
+        picks = np.zeros((seats, steps, pieces[0].rows.shape[1]), np.int32)
+        lengths = np.zeros((seats, steps), np.int32)
+        for seat, piece in enumerate(pieces):
+            picks[seat, : len(piece.lengths)], lengths[seat, : len(piece.lengths)] = piece
+        columns = zip(*(each.columns() for each in rows + rows[:1] * (seats - len(rows))), strict=True)
+        return rows[0].map(lambda _: self._shelf.batches(next(columns), picks)), lengths
+
+
+def _pieces(together: list[Span]) -> Iterator[list[Span]]:
+    for first in range(0, max(len(span.lengths) for span in together), _MOST_STEPS):
+        yield [span.part(slice(first, first + _MOST_STEPS)) for span in together]
+
+
+def _rounded(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12 and so on, since each count is a compilation."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if 4 * count <= 3 * power else power
+
+
+def _form(start: Start) -> Hashable:
+    return jax.tree.structure(start.extras), tuple((x.shape, x.dtype) for x in jax.tree.leaves(start.extras))

@@ -1,0 +1,96 @@
+"""A convolution as a matrix product over patches, which its gradients share.
+
+XLA's own gradients put the batch where the channels go. That is slow, and inside a loop many times slower.
+"""
+
+import math
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from fedloom.engines.jax.fence import apart
+from fedloom.engines.jax.reading import arrays_of
+
+Pair: TypeAlias = tuple[int, int]
+
+_MOST_PATCH_BYTES = 2**28
+# A matrix product with fewer columns than this leaves the processor's registers half empty.
+_FEWEST_COLUMNS = 16
+
+
+def is_plain_convolution(equation: JaxprEqn) -> bool:
+    """Whether it is over one or two axes, channels last, with no groups or holes, and of moderate size."""
+    if equation.primitive.name != "conv_general_dilated":
+        return False
+    params, (x, kernel, y) = equation.params, arrays_of(equation)
+    axes = len(params["window_strides"])
+    images, kernels = (0, axes + 1, *range(1, axes + 1)), (axes + 1, axes, *range(axes))
+    return bool(
+        axes in (1, 2)
+        and tuple(map(tuple, params["dimension_numbers"])) == (images, kernels, images)
+        and {params["feature_group_count"], params["batch_group_count"]} == {1}
+        and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
+        and np.min(params["padding"]) >= 0
+        and x.dtype == kernel.dtype == y.dtype == np.float32
+        and 0 < 4 * math.prod(y.shape[:-1]) * math.prod(kernel.shape[:-1]) <= _MOST_PATCH_BYTES
+    )
+
+
+def convolved(x: Any, kernel: Any, strides: tuple[int, ...], padding: tuple[Pair, ...]) -> Any:
+    if len(strides) == 1:
+        return convolved(x[:, None], kernel[None], (1, *strides), ((0, 0), *padding))[:, 0]
+    (down, across), (rows, columns) = strides, padding
+    width = (x.shape[2] + sum(columns) - kernel.shape[1]) // across + 1
+    # With few filters, several neighbouring outputs are made at once, as further filters of a wider kernel.
+    filters = kernel.shape[-1]
+    wanted = 1 if filters >= _FEWEST_COLUMNS else 2 * _FEWEST_COLUMNS // filters
+    together = max(count for count in range(1, wanted + 1) if width % count == 0)
+    shifts = [(at * across, (together - 1 - at) * across) for at in range(together)]
+    wide = jnp.concatenate([jnp.pad(kernel, [(0, 0), shift, (0, 0), (0, 0)]) for shift in shifts], -1)
+    padded = jnp.pad(x, [(0, 0), rows, columns, (0, 0)])
+    y = _convolved(padded, wide, (down, across * together))
+    return y.reshape(len(x), -1, width, filters)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolved(x: Any, kernel: Any, strides: Pair) -> Any:
+    """A row of outputs for each place of the kernel."""
+    return _forward(x, kernel, strides)[0]
+
+
+def _forward(x: Any, kernel: Any, strides: Pair) -> tuple[Any, Any]:
+    starts = _line_starts(x.shape, kernel.shape, strides)
+    matrix = kernel.reshape(-1, kernel.shape[-1])
+    patches = apart(partial(_lines, kernel.shape), x, starts).reshape(-1, len(matrix))
+    return patches @ matrix, (x, kernel, starts, patches)
+
+
+def _backward(strides: Pair, kept: Any, gradient: Any) -> tuple[Any, Any]:
+    x, kernel, starts, patches = kept
+    for_kernel = lax.optimization_barrier(gradient.T @ patches).T.reshape(kernel.shape)
+    for_lines = (gradient @ kernel.reshape(-1, kernel.shape[-1]).T).reshape(len(starts), -1)
+    (for_x,) = jax.linear_transpose(lambda x: _lines(kernel.shape, x, starts), x)(for_lines)
+    return for_x, for_kernel
+
+
+_convolved.defvjp(_forward, _backward)
+
+
+def _line_starts(images: tuple[int, ...], kernel: tuple[int, ...], strides: Pair) -> Any:
+    """For each place of the kernel and each of its lines, where the values under that line begin."""
+    count, height, width, channels = images
+    tops = jnp.arange(count)[:, None] * height + jnp.arange(0, height - kernel[0] + 1, strides[0])
+    lefts = jnp.arange(0, width - kernel[1] + 1, strides[1])
+    starts = ((tops[..., None, None] + jnp.arange(kernel[0])) * width + lefts[:, None]) * channels
+    return starts.reshape(-1, 1)
+
+
+def _lines(kernel: tuple[int, ...], x: Any, starts: Any) -> Any:
+    """What is under a line of the kernel lies in one piece in memory, and is copied so."""
+    numbers = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+    return lax.gather(x.ravel(), starts, numbers, (kernel[1] * kernel[2],), mode="promise_in_bounds")
