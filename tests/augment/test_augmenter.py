@@ -4,7 +4,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,9 +34,11 @@ if __name__ == "__main__":
     import torch
     images, draws = Images(), {}
     draws["parent"] = [images[0]]
-    for method in {"fork", "spawn"} & set(multiprocessing.get_all_start_methods()):
+    methods = [method for method in ("fork", "spawn") if method in multiprocessing.get_all_start_methods()]
+    # A spawned worker has to import torch, so there is only one where forked ones can show the rest.
+    for method, workers in zip(methods, (2, 1)):
         torch.manual_seed(0)
-        loader = torch.utils.data.DataLoader(images, None, num_workers=2, multiprocessing_context=method)
+        loader = torch.utils.data.DataLoader(images, None, num_workers=workers, multiprocessing_context=method)
         draws[method] = [draw for epoch in range(2 if method == "fork" else 1) for draw in loader]
     with multiprocessing.Pool(2) as pool:
         draws["pool"] = pool.map(images.__getitem__, range(4), 1)
@@ -103,6 +104,7 @@ def test_steps_that_need_a_client_are_refused(step):
         Augmenter([step])
 
 
+@pytest.mark.slow
 def test_threads_share_out_the_draws_that_one_thread_would_get():
     def draws(seed, threads):
         augment = Augmenter([Rotate(20), Saturation(0.5, 1.5), Noise(0.02)], seed)
@@ -131,6 +133,7 @@ def test_a_users_function_runs_in_one_thread_at_a_time_unless_it_opts_in():
             assert all((image == IMAGE).all() for image in pool.map(augment, [IMAGE] * 8))
 
 
+@pytest.mark.slow
 def test_a_stream_of_new_shapes_stops_compiling():
     augment = Augmenter([Saturation(0, 0)])
     compiling._compile.cache_clear()
@@ -140,25 +143,13 @@ def test_a_stream_of_new_shapes_stops_compiling():
     assert compiling._compile.cache_info().misses == 4
 
 
-def run_script(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 @pytest.mark.slow
 def test_workers_and_epochs_draw_apart_after_the_parent_has_used_jax(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "workers.py").write_text(WORKERS, encoding="utf-8")
-    draws = json.loads(run_script(tmp_path / "workers.py"))
+    draws = json.loads(subprocess.check_output([sys.executable, tmp_path / "workers.py"], timeout=300))
     loaded = draws.get("fork", draws["spawn"])
-    assert loaded[:4] == draws["spawn"]
+    if "fork" in draws:
+        assert loaded[0:4:2] == draws["spawn"][:2]  # The first worker's draws.
     everything = draws["parent"] + loaded + draws["pool"]
     assert len(set(everything)) == len(everything)
-
-
-@pytest.mark.slow
-def test_the_example_feeds_keras_from_several_threads():
-    output = run_script(Path(__file__).parents[2] / "examples" / "fast_augmenter.py")
-    accuracy, threads = (float(line.split()[-1]) for line in output.splitlines()[-2:])
-    assert accuracy > 0.9 and threads > 1

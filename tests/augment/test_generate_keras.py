@@ -1,9 +1,4 @@
-"""Generate with Keras models. The last test runs the others again on each other back end."""
-
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
+"""Generate with Keras models. tests/generative/test_other_back_ends.py runs these on the other back ends."""
 
 import keras
 import numpy as np
@@ -13,6 +8,8 @@ from keras import layers
 import fedloom as fl
 from fedloom.augment import Context
 from fedloom.augment.adders import Generate
+
+pytestmark = pytest.mark.slow
 
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 
@@ -143,13 +140,3 @@ def test_mistakes_are_named():
         Generate(joined(), conditioning="ids")
     with pytest.raises(fl.FedloomError, match=r"asks for \[4\]"):
         Generate(functional(keras.Input((), dtype="int32"), lookup()), labels=4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
-def test_other_back_ends(backend):
-    if not find_spec(backend):
-        pytest.skip(f"{backend} is not installed")
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-m", "not slow", "-p", "no:cacheprovider"]
-    done = subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, capture_output=True)
-    assert done.returncode == 0, done.stdout.decode(errors="replace")

@@ -28,7 +28,7 @@ def generator(ink):
         A.CutMix(),
         A.Contrast(0.2, 0.5),
         A.Noise(0.3),
-        keras.layers.RandomFlip("horizontal"),
+        pytest.param(keras.layers.RandomFlip("horizontal"), marks=pytest.mark.slow),
     ],
     ids=lambda step: type(step).__name__,
 )

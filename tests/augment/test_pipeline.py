@@ -109,6 +109,7 @@ def test_a_function_gets_one_batch_at_a_time_and_may_reuse_a_buffer():
     assert sizes == [4, 2] and (rows["x"] == client()["x"]).all()
 
 
+@pytest.mark.slow
 def test_compilations_are_bounded_however_the_sizes_vary():
     pipeline = Pipeline([Flip(), Rotate(10)], 0)
     compiling._compile.cache_clear()
@@ -194,6 +195,7 @@ def test_gaps_that_came_with_a_table_may_pass_but_not_spread():
         apply(table, [lambda batch, _: batch | {"x": batch["x"][:, ::-1]}])["a"]
 
 
+@pytest.mark.slow
 def test_the_picture_shows_the_images_and_counts_real_and_synthetic_rows_apart(tmp_path):
     figure = plot(fl.from_clients({r"$\a$": client()}), [Add(invent), Flip(p=1)])
     figure.savefig(tmp_path / "client.png", dpi=20)

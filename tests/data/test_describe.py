@@ -55,6 +55,7 @@ def test_measurements_are_not_taken_for_classes():
             clients.describe(label)
 
 
+@pytest.mark.slow
 def test_the_plot_shows_sizes_and_shares_under_the_users_own_names(clients):
     figure = clients.plot()
     figure.savefig(io.BytesIO())  # As mathtext, these names would not parse.
@@ -64,6 +65,7 @@ def test_the_plot_shows_sizes_and_shares_under_the_users_own_names(clients):
     assert [label.get_text() for label in mixes.get_xticklabels()] == list(clients)
 
 
+@pytest.mark.slow
 def test_thousands_of_clients_and_classes_stay_readable():
     clients = fl.from_arrays({"y": np.arange(6000) % 300}, fl.partition.Classes(3000, 1))
     mixes = clients.plot().axes[1]
@@ -73,6 +75,7 @@ def test_thousands_of_clients_and_classes_stay_readable():
     assert len(str(clients.describe()).splitlines()) < 30
 
 
+@pytest.mark.slow
 def test_a_notebook_can_show_the_plot_without_pyplot():
     code = (
         "import fedloom as fl, sys\n"

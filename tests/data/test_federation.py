@@ -244,6 +244,7 @@ def test_only_unchanged_clients_pass_a_reference_on(clients, monkeypatch):
     assert clients.split_examples(0.5)[0].source.reference() is None
 
 
+@pytest.mark.slow
 def test_a_million_clients_are_not_read_to_look_at_or_choose_them():
     load = Loader()
     clients = fl.from_function(range(1_000_000), load)
@@ -271,6 +272,7 @@ def test_the_notebook_repr_keeps_text_as_text():
     assert "&lt;script&gt;" in html and "&lt;b&gt;x" in html and "<td>3</td>" in html
 
 
+@pytest.mark.slow
 def test_another_process_deals_the_same_and_loads_nothing_heavy():
     code = (
         "import fedloom as fl, sys\n"

@@ -28,6 +28,7 @@ def test_sizes_that_cannot_be_met_are_refused(sizes):
         numbered(100).split_clients(sizes)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(
     st.lists(st.tuples(st.integers(0, 3), st.booleans()), max_size=60),

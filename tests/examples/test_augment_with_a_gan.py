@@ -1,7 +1,4 @@
 import re
-import runpy
-import sys
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -9,15 +6,11 @@ import pytest
 
 import fedloom as fl
 
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "augment_with_a_gan.py")
-
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(run_example):
     def run(*options):
-        monkeypatch.setattr(sys, "argv", [EXAMPLE, *map(str, options)])
-        runpy.run_path(EXAMPLE, run_name="__main__")
-        output = capsys.readouterr().out
+        output = run_example("augment_with_a_gan.py", *options)
         assert "unchanged: True" in output
         return [float(figure) for figure in re.findall(r"([\d.]+)%", output)]
 

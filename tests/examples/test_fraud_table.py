@@ -1,5 +1,4 @@
 import runpy
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,12 +22,10 @@ def last_scores(output):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--tf-data"]])
-def test_it_runs_on_a_table_that_it_makes(monkeypatch, capsys, options):
+def test_it_runs_on_a_table_that_it_makes(run_example, options):
     if options:
         pytest.importorskip("tensorflow")
-    monkeypatch.setattr(sys, "argv", [EXAMPLE, "--rounds", "3", *options])
-    runpy.run_path(EXAMPLE, run_name="__main__")
-    output = capsys.readouterr().out
+    output = run_example("fraud_table.py", "--rounds", 3, *options)
     losses = [float(line.split()[4]) for line in output.splitlines() if "validation" in line]
     assert losses[0] > losses[1] > losses[2]
     assert set(last_scores(output)) == {"loss", *NAMES}

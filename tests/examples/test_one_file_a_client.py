@@ -1,23 +1,14 @@
-import runpy
-import sys
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pytest
-
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "one_file_a_client.py")
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", [EXAMPLE, *map(str, arguments)])
-        runpy.run_path(EXAMPLE, run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
+def run(run_example):
+    return partial(run_example, "one_file_a_client.py")
 
 
 def test_it_learns_from_files_that_it_makes(run):

@@ -1,31 +1,22 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import fedloom as fl
 from tests.formats.writers import assert_same
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "save_cohorts.py"
+pytestmark = pytest.mark.slow
 
 
-def run(*arguments):
-    return subprocess.check_output([sys.executable, EXAMPLE, *arguments], text=True)
-
-
-@pytest.mark.slow
-def test_it_runs_with_no_arguments():
-    output = run()
+def test_it_runs_with_no_arguments(run_example):
+    output = run_example("save_cohorts.py")
     assert "first: 1,000 writers" in output
     assert "second: 1,000 writers" in output
 
 
-def test_the_cohorts_of_the_users_source_are_distinct_and_exact(tmp_path):
+def test_the_cohorts_of_the_users_source_are_distinct_and_exact(run_example, tmp_path):
     writers = fl.from_clients({f"w{n}": {"pixels": np.full((n, 2), n, np.uint8)} for n in range(9)})
     writers.save(tmp_path / "mine")
-    output = run("--source", tmp_path / "mine", "--out", tmp_path)
+    output = run_example("save_cohorts.py", "--source", tmp_path / "mine", "--out", tmp_path)
     first, second = fl.load(tmp_path / "first"), fl.load(tmp_path / "second")
     assert len({*first, *second}) == 8
     for cohort in (first, second):

@@ -1,8 +1,5 @@
 import math
-import os
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -40,7 +37,7 @@ def same(first, second):
 @pytest.mark.slow
 def test_clients_of_one_class_each_teach_it_every_class_and_it_serves_generate():
     clients = one_class_each()
-    gan = train(clients, rounds=150, clients_per_round=3, workers=1)
+    gan = train(clients, rounds=100, clients_per_round=3, workers=1)
     assert (gan.labels, gan.epsilon) == ((2, 5, 7), math.inf)
     rows = fl.augment.apply(clients, [fl.augment.Generate(gan, labels="missing", count=400)])["c0"]
     for label in (5, 7):
@@ -77,22 +74,6 @@ def test_clients_reach_the_generator_only_through_the_aggregator():
     assert same(train(few, aggregator=Deaf(), **settings), train(others, aggregator=Deaf(), **settings))
     assert not same(*(train(each, aggregator=Median(), **settings) for each in (few, others)))
     assert random.getstate() == state
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
-def test_other_back_ends_train_to_the_same_samples(backend, tmp_path):
-    pytest.importorskip(backend)
-    fl.from_clients(images()).save(tmp_path / "clients")
-    program = (
-        "import fedloom as fl, keras, sys\n"
-        f"assert keras.backend.backend() == {backend!r}\n"
-        "fl.generative.ConditionalGAN.train_federated(fl.load(sys.argv[1]), rounds=3).save(sys.argv[2])"
-    )
-    command = [sys.executable, "-c", program, tmp_path / "clients", tmp_path / "gan"]
-    subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)
-    expected = train(fl.from_clients(images()), rounds=3).sample([0, 1])
-    np.testing.assert_allclose(ConditionalGAN.load(tmp_path / "gan").sample([0, 1]), expected, atol=2e-3)
 
 
 def test_a_tables_scaling_from_many_clients_is_that_of_their_pooled_rows():

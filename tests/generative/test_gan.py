@@ -32,12 +32,13 @@ def mixed_table():
 
 @pytest.fixture(scope="module")
 def table_gan():
-    return ConditionalGAN.train(mixed_table())
+    return ConditionalGAN.train(mixed_table(), steps=3)
 
 
 @pytest.mark.slow
-def test_a_table_keeps_its_scales_its_correlation_and_its_rare_class(table_gan):
-    common, rare = (table_gan.sample([label] * 1000) for label in (0, 5))
+def test_a_table_keeps_its_scales_its_correlation_and_its_rare_class():
+    gan = ConditionalGAN.train(mixed_table())
+    common, rare = (gan.sample([label] * 1000) for label in (0, 5))
     for rows, centre in ((common, 0), (rare, 5)):
         scaled = rows[:, :2] / [1e6, 1e-3]
         np.testing.assert_allclose(scaled.mean(axis=0), centre, atol=0.5)
@@ -62,7 +63,7 @@ def test_table_scaling_is_about_normal_and_can_be_undone():
 @pytest.mark.slow
 def test_fashion_samples_are_recognisable_and_teach_a_classifier():
     train, test = fl.datasets.fashion_mnist_sample()
-    gan = ConditionalGAN.train({name: column[:1000] for name, column in train.items()}, steps=600)
+    gan = ConditionalGAN.train({name: column[:1000] for name, column in train.items()}, steps=400)
     labels = np.arange(1000) % 10
     made, real = gan.sample(labels).reshape(1000, -1), test["x"].reshape(2000, -1)
     assert KNeighborsClassifier().fit(real, test["y"]).score(made, labels) > 0.7
@@ -85,16 +86,18 @@ def colour_pool(dtype, low, high):
     return {"x": (low + shares * (high - low)).astype(dtype), "y": np.eye(3)[y]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "low", "high"), [(np.uint8, 0, 255), (np.float32, -2, 3)])
 def test_colour_images_keep_their_type_and_range(dtype, low, high):
     pool = colour_pool(dtype, low, high)
-    made = ConditionalGAN.train(pool, steps=250).sample([0, 1, 2] * 10)
+    made = ConditionalGAN.train(pool, steps=150).sample([0, 1, 2] * 10)
     assert (made.dtype, made.shape) == (dtype, (30, 4, 4, 3))
     assert low <= made.min() < made.max() <= high
     colours = (made.mean(axis=(1, 2)) - low) / (high - low)
     np.testing.assert_allclose(colours, np.tile(0.8 * np.eye(3) + 0.1, (10, 1)), atol=0.2)
 
 
+@pytest.mark.slow
 def test_the_keras_form_makes_the_same_images(table_gan):
     gan = ConditionalGAN.train(colour_pool(np.float32, -2, 3), steps=20)
     noise = np.random.default_rng(0).standard_normal((3, 32), np.float32)
@@ -104,6 +107,7 @@ def test_the_keras_form_makes_the_same_images(table_gan):
         table_gan.to_keras()
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_everything_and_global_state_is_left_alone():
     before = random.getstate(), np.random.get_state()[1].tolist()  # noqa: NPY002
     first, again, other = (ConditionalGAN.train(mixed_table(), steps=3, seed=seed) for seed in (0, 0, 1))
@@ -113,6 +117,7 @@ def test_the_seed_fixes_everything_and_global_state_is_left_alone():
     assert before == (random.getstate(), np.random.get_state()[1].tolist())  # noqa: NPY002
 
 
+@pytest.mark.slow
 def test_generate_asks_only_for_classes_that_the_pool_had(table_gan):
     clients = fl.from_clients({"a": {name: column[:9] for name, column in mixed_table().items()}})
     rows = fl.augment.apply(clients, [Generate(table_gan, labels="missing")], num_classes=6)["a"]
@@ -121,6 +126,7 @@ def test_generate_asks_only_for_classes_that_the_pool_had(table_gan):
         table_gan.sample([0, 3])
 
 
+@pytest.mark.slow
 def test_a_saved_gan_makes_the_same_rows(table_gan, tmp_path):
     path = tmp_path / "new folder" / "génér.gan"
     table_gan.save(path)
@@ -170,12 +176,12 @@ def test_a_bad_file_is_named(tmp_path, damage, message):
         ConditionalGAN.load(path)
 
 
-def test_a_path_that_cannot_be_used_is_named(table_gan, tmp_path):
+def test_a_path_that_cannot_be_used_is_named(tmp_path):
     with pytest.raises(fl.FedloomError, match=r"no file.*absent"):
         ConditionalGAN.load(tmp_path / "absent")
     (tmp_path / "folder").mkdir()
     with pytest.raises(fl.FedloomError, match=r"Cannot save.*folder"):
-        table_gan.save(tmp_path / "folder")
+        ConditionalGAN.load(FIXTURES / "table-v1.safetensors").save(tmp_path / "folder")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
 
 

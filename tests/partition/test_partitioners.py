@@ -21,6 +21,7 @@ def counts(partitioner, y=BALANCED, seed=0):
     return np.array([np.bincount(y[rows], minlength=y.max() + 1) for rows in parts])
 
 
+@pytest.mark.slow
 @seeded
 @given(labels, st.integers(1, 12), alphas, seeds)
 def test_even_partitioners_give_even_sizes(y, clients, alpha, seed):
@@ -29,6 +30,7 @@ def test_even_partitioners_give_even_sizes(y, clients, alpha, seed):
         assert len(sizes) == clients and np.ptp(sizes) <= 1
 
 
+@pytest.mark.slow
 @seeded
 @given(labels, st.integers(1, 12), alphas, st.floats(0, 1), seeds)
 @pytest.mark.filterwarnings("error")
@@ -38,6 +40,7 @@ def test_dirichlet_meets_any_possible_minimum_at_any_alpha(y, clients, alpha, ti
     assert len(sizes) == clients and sizes.min() >= least
 
 
+@pytest.mark.slow
 @seeded
 @given(labels, st.integers(1, 12), st.integers(1, 4), seeds)
 def test_classes_gives_exactly_so_many_whenever_that_is_possible(y, clients, each, seed):
@@ -48,6 +51,7 @@ def test_classes_gives_exactly_so_many_whenever_that_is_possible(y, clients, eac
     assert all(np.ptp(column[column > 0]) <= 1 for column in table.T if column.any())
 
 
+@pytest.mark.slow
 @seeded
 @given(labels, st.integers(1, 4), st.integers(1, 3), st.lists(st.floats(1e-3, 1e3), min_size=1), seeds)
 def test_the_other_partitioners_deal_every_row_once(y, clients, each, shares, seed):
@@ -59,12 +63,14 @@ def test_the_other_partitioners_deal_every_row_once(y, clients, each, shares, se
     np.testing.assert_array_equal(counts(Like(train), y, seed), counts(Dirichlet(clients, 0.3), y, seed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [0.01, 0.1, 1, 10])
 def test_dirichlet_shares_have_the_distributions_second_moment(alpha):
     shares = counts(Dirichlet(5, alpha, min_size=0), np.arange(200_000) % 1000) / 200
     assert np.sum(shares**2, axis=0).mean() == pytest.approx((alpha + 1) / (5 * alpha + 1), rel=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [0.01, 0.1, 1, 1e6])
 def test_equal_sized_clients_have_the_distributions_second_moment(alpha):
     shares = counts(Dirichlet(1000, alpha, equal_sizes=True), np.arange(100_000) % 10) / 100
