@@ -11,6 +11,9 @@ import pytest
 
 from benchmarks.environments import run_offline
 
+# That is the stream which run_offline shows on failure.
+PYTEST_ON_STDERR = "import os, pytest; os.dup2(2, 1); raise SystemExit(pytest.main())"
+
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
@@ -24,5 +27,7 @@ def test_on_a_cluster_of_two_nodes(monkeypatch):
         # Or Ray would leave one in the home folder.
         monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         checks = Path(__file__).with_name("check_two_nodes.py")
-        done = run_offline([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", checks])
-    assert " passed" in done.stdout
+        done = run_offline(
+            [sys.executable, "-c", PYTEST_ON_STDERR, "-q", "--tb=short", "-p", "no:cacheprovider", checks]
+        )
+    assert " passed" in done.stderr
