@@ -12,6 +12,7 @@ import torch
 from fedloom.engines.device import CPU, Device, require_present
 from fedloom.engines.global_seeds import seeded_alone
 from fedloom.errors import ModelError
+from fedloom.global_generators import seeded_torch
 
 _MEND = "Leave out device, or install a build of torch for CUDA."
 
@@ -40,6 +41,8 @@ class Hardware:
         if self.device != CPU:
             gpus = [Device("gpu", number) for number in range(torch.cuda.device_count())]
             require_present(self.device, [CPU, *gpus], "torch", _MEND)
+            # Until then, torch lists no generators for its GPUs.
+            torch.cuda.init()
         self.place = torch.device("cpu") if self.device == CPU else torch.device("cuda", self.device.number)
 
     @property
@@ -66,11 +69,8 @@ class Hardware:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """`seeded_alone`, with the GPU's generator as well."""
-        with seeded_alone(seed), ExitStack() as restore:
-            if self.place.type == "cuda":
-                restore.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(self.place), self.place)
-                with torch.cuda.device(self.place):
-                    torch.cuda.manual_seed(seed)
+        gpus = [self.place.index] if self.place.type == "cuda" else []
+        with seeded_alone(seed), seeded_torch(seed, gpus):
             yield
 
     @contextmanager
