@@ -170,6 +170,7 @@ def test_masks_on_a_gpu_do_not_depend_on_the_stacks(monkeypatch, stacks):
 
 
 @pytest.mark.parametrize(("sizes", "expected"), [([8] * 5, [5]), ([8] * 11 + [9], [12]), ([1, 2, 3, 40], [])])
+@pytest.mark.slow
 def test_the_cpu_stacks_small_clients_that_share_most_steps(sizes, expected, monkeypatch, stacks):
     net, settings = dense(nn.Dropout(0.25)), {"data": clients(sizes), "epochs": 1}
     assert_alike(trained(net, **settings), alone(monkeypatch, net, **settings))
@@ -183,6 +184,7 @@ def test_clients_never_share_the_draws_of_a_generator_in_the_module(stacks):
     assert stacks == []
 
 
+@pytest.mark.slow
 def test_a_client_that_is_not_finite_leaves_its_stack_unharmed(monkeypatch, stacks):
     net, data = convolutional(nn.BatchNorm2d(4)), clients([10, 10, 11, 10])
     weights, metrics = alone(monkeypatch, net, data={id: rows for id, rows in data.items() if id != "c1"})

@@ -68,7 +68,7 @@ class Masks:
         return [self._generators[client] for client in self._clients]
 
 
-class _OneEach(torch.autograd.Function):
+class _OneEach(torch.autograd.Function):  # type: ignore[misc]
     """Steps outside vmap, which refuses random draws, and gives each client its row of `draw()`."""
 
     @staticmethod

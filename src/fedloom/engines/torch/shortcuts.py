@@ -115,11 +115,11 @@ def _convolution(layer: Any, padding: fourier.Pair, input: Any) -> Any:
 
 def _dense(layer: Any, weight: Any, name: str, products: Products, input: Any) -> Any:
     if layer.weight is weight and input.ndim == 2 and _is_float32(input, weight):
-        return _Dense.apply(input, weight, layer.bias, name, products)  # type: ignore[no-untyped-call]
+        return _Dense.apply(input, weight, layer.bias, name, products)
     return nn.Linear.forward(layer, input)
 
 
-class _Dense(torch.autograd.Function):
+class _Dense(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Any, weight: Any, bias: Any, name: str, products: Products) -> Any:
         ctx.save_for_backward(x, weight)

@@ -121,7 +121,7 @@ def _unshared(tensor: Any) -> Any:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _put(whole: Nest, index: Any, part: Nest) -> None:
+def _put(whole: Nest, index: Any, part: Mapping[str, Any]) -> None:
     for key, value in part.items():
         if isinstance(value, Mapping):
             _put(whole[key], index, value)
