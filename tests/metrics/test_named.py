@@ -119,7 +119,9 @@ def test_quantities():
 
 
 @pytest.mark.parametrize("shape", ["near_0", "near_1", "ties", "saturated", "logits"])
-@pytest.mark.parametrize(("count", "roc", "pr"), [(50_000, 1e-9, 1e-9), (600_000, 1e-5, 1e-4)])
+@pytest.mark.parametrize(
+    ("count", "roc", "pr"), [(50_000, 1e-9, 1e-9), pytest.param(600_000, 1e-5, 1e-4, marks=pytest.mark.slow)]
+)
 def test_areas_where_scores_crowd(shape, count, roc, pr):
     rng = np.random.default_rng(3)
     y = rng.random(count) < 0.002

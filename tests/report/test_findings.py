@@ -34,6 +34,7 @@ def test_the_headline_gives_every_arm_with_its_interval(written_study, page_of):
     assert {"up", "down", "flat"} <= set(page.drawn("gain"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("metric", "reading"), [("rmse", "better"), ("r2", "worse"), ("mine", "lower")])
 def test_less_is_better_only_where_the_metric_says_so(written_study, page_of, metric, reading):
     page = page_of(written_study(metric, {"none": [5.0, 6.0], "other": [3.0, 4.0]}))
@@ -58,6 +59,7 @@ def test_a_study_with_no_finished_run_shows_why(written_study, page_of):
     assert {"script", "img"}.isdisjoint(tag for tag, _ in page.elements)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metric", "expected", "worst"),
     [("mae", ["20", "19", "11", "3", "1"], "c20"), ("r2", ["1", "2", "10", "18", "20"], "c1")],

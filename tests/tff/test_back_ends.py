@@ -60,20 +60,17 @@ def test_only_our_own_default_gives_way(monkeypatch, users, loaded, expected):
     assert os.environ["KERAS_BACKEND"] == expected
 
 
+@pytest.mark.slow
 @needs_tensorflow
-@pytest.mark.parametrize(
-    ("check", "recording"),
-    [
-        (
-            "test_the_new_spelling",
-            "server_yogi",
-        ),  # Not marked slow, so that `make quick` trains through the layer.
-        pytest.param(
-            "test_the_old_spelling_with_keras_optimizers", "binary_client_adam", marks=pytest.mark.slow
-        ),
-    ],
-)
-def test_the_layer_works_on_jax_too(check, recording):
+def test_the_layer_works_on_jax_too():
     recordings = importlib.import_module("tests.tff.on_tensorflow.check_recordings")
     assert keras.backend.backend() == "jax"
-    getattr(recordings, check)(recording)
+    recordings.test_the_old_spelling_with_keras_optimizers("binary_client_adam")
+    recordings.test_the_new_spelling("server_yogi")
+
+
+@needs_tensorflow
+def test_client_data_works_on_jax_too():
+    importlib.import_module(
+        "tests.tff.on_tensorflow.check_client_data"
+    ).test_batches_are_not_taken_for_examples()
