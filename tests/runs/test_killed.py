@@ -12,11 +12,13 @@ from tests.runs.small import Seen, outcome, saved_rounds
 
 
 def processes():
-    """Where it exists, a fork server saves each process the seconds that importing Keras takes."""
+    """Where it exists, a fork server saves each process the seconds that importing torch takes."""
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fedloom", "keras", "fedloom.simulation", "fedloom.engines.jax.engine"])
+    context.set_forkserver_preload(
+        ["tests.runs.victim", "fedloom.simulation", "fedloom.engines.torch.engine"]
+    )
     return context
 
 

@@ -5,10 +5,16 @@ import sys
 import threading
 import warnings
 
-import jax
+import numpy as np
+import torch
 
 import fedloom as fl
-from tests.runs.small import blank_network, clients, rows, simulation
+
+
+def rows(count, seed):
+    x = np.random.default_rng(seed).normal(size=(count, 4)).astype(np.float32)
+    return {"x": x, "y": x[:, :3].argmax(axis=1)}
+
 
 ROUNDS = 83
 SETTINGS = {"validation": rows(16, seed=50), "evaluate_every": 3}
@@ -17,16 +23,16 @@ SETTINGS = {"validation": rows(16, seed=50), "evaluate_every": 3}
 def scaffold_with_augmentation():
     augment = [fl.augment.Share(rows(8, seed=60), count=4), fl.augment.Noise(0.2)]
     algorithm = fl.algorithms.scaffold(fl.optim.SGD(0.2), fl.optim.SGD(1.0, momentum=0.5))
-    return simulation(
-        blank_network(), clients(12), algorithm, clients_per_round=3, augment=augment, workers=2
-    )
+    # A torch module has nothing to compile, which each of twenty processes would have to do again.
+    model = fl.Model(lambda: torch.nn.Linear(4, 3), torch.nn.CrossEntropyLoss(), ["accuracy"])
+    clients = fl.from_clients({f"c{i}": rows(8, seed=i) for i in range(12)})
+    settings = {"clients_per_round": 3, "batch_size": 4, "workers": 2}
+    return fl.Simulation(model, clients, algorithm, augment=augment, **settings)
 
 
 def run(folder, pipe, round, writes):
     """Say "now" after `round`, and go on; or with `writes`, stand still at that change to the folder after it."""
     warnings.simplefilter("error", fl.FedloomWarning)
-    jax.config.update("jax_compilation_cache_dir", str(folder.parent / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     left = writes if round == 0 else None
 
     def watch_files(event, arguments):
