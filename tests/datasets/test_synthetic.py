@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 from scipy import stats
-from sklearn.svm import LinearSVC
 
 import fedloom as fl
 
@@ -28,7 +27,10 @@ def test_features_follow_the_papers_definition(beta):
     assert np.std([x.mean() for x in features]) == pytest.approx(np.sqrt(beta**2 + 1 / 60), rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_clients_two_sides_share_one_linear_model_and_no_row():
+    from sklearn.svm import LinearSVC
+
     train, test = fl.datasets.synthetic(1, 1)
     key = max(train, key=lambda key: len(train[key]["y"]) - np.bincount(train[key]["y"]).max())
     seen, unseen = train[key], test[key]

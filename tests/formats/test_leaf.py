@@ -120,6 +120,7 @@ def test_any_rows_are_counted_right_or_refused(tmp_path_factory, clients):
     assert list(loaded.sizes().values()) == list(map(len, clients))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "split", "clients", "shape"),
     [

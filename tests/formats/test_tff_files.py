@@ -143,6 +143,7 @@ def test_a_cut_or_foreign_database_is_named(database, tmp_path):
             fl.load(path, "train")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedloom.FedloomWarning")
 def test_a_fuzzed_database_gives_clients_or_an_error(database):
     with closing(sqlite3.connect(database)) as db:
@@ -223,6 +224,7 @@ def test_real_emnist_is_read_as_tff_reads_it(real_data):
     assert client["pixels"].sum(dtype=np.float64) == pytest.approx(47871.392, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("split", "rows"), [("train", 16068), ("test", 2356)])
 def test_real_shakespeare(real_data, split, rows):
     clients = fl.load(real_data / "tff" / f"shakespeare_{split}.h5")

@@ -110,6 +110,7 @@ def test_a_bad_file_is_named(written, data, message):
         read_examples(written(data))
 
 
+@pytest.mark.slow
 def test_fuzzed_files_give_the_true_rows_or_an_error(written):
     for data in mutations(framed(*RECORDS), 300):
         try:
@@ -119,6 +120,7 @@ def test_fuzzed_files_give_the_true_rows_or_an_error(written):
         assert list(columns.get("y", [])) in ([], [-3], [-3, 4])
 
 
+@pytest.mark.slow
 def test_fuzzed_records_give_columns_or_an_error(written):
     outcomes = set()
     for record in mutations(RECORDS[0], 500):
@@ -139,6 +141,7 @@ def test_tensorflow_is_not_imported(written):
     )
 
 
+@pytest.mark.slow
 def test_real_files(real_data):
     assert fl.load(real_data / "tfrecord" / "mnist.tfrecord").pooled()["image_floats"].shape == (1000, 784)
     images = fl.load(real_data / "tfrecord" / "cifar10_test.tfrecord").pooled()["image"]

@@ -116,6 +116,7 @@ def test_a_folder_that_is_not_ours_is_refused(tmp_path, files, message):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_other_versions_devices_and_workers_are_recorded_with_a_warning(tmp_path):
     run(tmp_path)
     kept = RunFolder(tmp_path).manifest
@@ -135,6 +136,7 @@ def test_a_network_built_without_a_seed_goes_on_from_the_folder(tmp_path):
         assert outcome(simulation(network()).run(2, out=tmp_path)) == outcome(first.run(2))
 
 
+@pytest.mark.slow
 def test_another_frozen_backbone_is_refused(tmp_path):
     def net():
         return keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, trainable=False), network()])
@@ -144,6 +146,7 @@ def test_another_frozen_backbone_is_refused(tmp_path):
         run(tmp_path, net=net())
 
 
+@pytest.mark.slow
 def test_an_edited_function_is_warned_of(tmp_path):
     def decaying(rate):
         return fl.algorithms.fedavg(SGD(lambda round: rate * 0.9**round))
@@ -165,6 +168,7 @@ def test_clients_that_a_step_holds_are_known_by_their_rows():
     assert holding[0] == holding[1] != holding[2]
 
 
+@pytest.mark.slow
 def test_a_graph_is_known_by_its_wiring_and_not_by_its_names():
     def graph(skip, rate=0.1):
         x = keras.Input((4,))
