@@ -14,6 +14,7 @@ import numpy as np
 from environments import python_of, run_offline
 from workloads import WORKLOADS
 
+NAMES = [name for name, workload in WORKLOADS.items() if "tff" in workload.peers]
 HERE = Path(__file__).resolve().parent
 MODULES = ("tensorflow_federated", "fedloom.tff")
 TOLERANCE = 1e-4
@@ -37,15 +38,15 @@ def weights(module, workload):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(NAMES)}")
     parser.add_argument("--only", choices=["time", "weights"])
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
+    if unknown := set(arguments.workloads) - set(NAMES):
         parser.error(f"there is no workload {unknown.pop()}")
     os.environ["PYTHONPATH"] = str(HERE)
 
     apart = []
-    for workload in arguments.workloads or WORKLOADS:
+    for workload in arguments.workloads or NAMES:
         if arguments.only != "weights":
             theirs, ours = (milliseconds(module, workload) for module in MODULES)
             print(

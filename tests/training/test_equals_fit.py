@@ -44,6 +44,8 @@ NETS = {
     "subclassed": Centred,
     "tied": tied,
     "convolution": convolution,
+    "depthwise": lambda: dense(layers.Reshape((5, 1)), layers.DepthwiseConv1D(2), layers.Flatten()),
+    "recurrent": lambda: dense(layers.Reshape((5, 1)), layers.Dense(20), layers.LSTM(20)),
     "frozen": frozen,
 }
 

@@ -67,7 +67,7 @@ def test_batch_norm_compiles_once_for_each_batch_length(compilations):
 def test_clients_that_straddle_calls_are_summed_as_if_each_ran_alone(monkeypatch):
     monkeypatch.setattr("fedloom.engines.jax.in_turn._MOST_STEPS", 3)
     given = {f"c{i}": rows(size, seed=i) for i, size in enumerate([3, 30, 4, 9, 1, 12, 17] * 2)}
-    given["c1"]["x"][-1, 0] = given["c9"]["x"][0, 0] = np.nan
+    given["c1"]["x"][-1] = given["c9"]["x"][0] = np.nan
     model = fl.Model(dense(keras.layers.Dropout(0.3)), LOGITS, ["accuracy"])
 
     def after(aggregator):
@@ -148,7 +148,7 @@ def test_memory_grows_with_neither_cohort_nor_rounds():
         return held, peak, len(jax.live_arrays())
 
     held, _, arrays = after(2, 10)
-    # Two workers have at most seven groups of twelve clients in hand.
+    # Two workers have a few groups of twelve clients in hand, and each group has one sum.
     assert after(1, 1600)[1] < 100 * update_bytes
     later, _, later_arrays = after(40, 10)
     assert later < held + update_bytes

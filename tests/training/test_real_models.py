@@ -111,7 +111,8 @@ def test_a_frozen_backbone_is_not_copied_for_each_client():
     net = dense(*(layers.Dense(units, trainable=False) for units in (1000, 1000)))
     sim = simulation(net, clients(4, 4, 4, 4), workers=2)
     state, _ = one_round(sim)
-    placer = sim.engine_of(state)._place
+    engine = sim.engine_of(state)
+    placer = engine._runner.place if keras.backend.backend() == "jax" else engine._place
     before = placer(state.weights)["dense_1/kernel"]
     tracemalloc.start()
     state, _ = sim.step(state)
@@ -119,3 +120,36 @@ def test_a_frozen_backbone_is_not_copied_for_each_client():
     tracemalloc.stop()
     assert peak < state.weights["dense_1/kernel"].nbytes / 2
     assert placer(state.weights)["dense_1/kernel"] is before
+
+
+def test_running_statistics_that_take_in_the_padding_are_refused():
+    class Counting(layers.Layer):
+        supports_masking = True
+
+        def build(self, shape):
+            self.level = self.add_weight(shape=(), initializer="zeros", trainable=False)
+
+        def call(self, x, training=False):
+            if training:
+                self.level.assign(keras.ops.mean(x))
+            return x
+
+    tokens = keras.Input((None,), dtype="int32"), layers.Embedding(6, 4, mask_zero=True)
+    net = keras.Sequential([*tokens, Counting(), layers.GlobalAveragePooling1D(), layers.Dense(3)])
+    with pytest.raises(fl.FedloomError, match="running statistics take in the padding"):
+        simulation(net, fl.from_clients({"a": sequences([2, 5, 3], by_position=False)})).init()
+
+
+def test_a_layer_that_calls_tensorflow_trains_as_its_keras_twin():
+    if keras.backend.backend() != "tensorflow":
+        pytest.skip("Keras is on another back end")
+    import tensorflow as tf
+
+    class Squash(layers.Layer):
+        def call(self, x):
+            return tf.math.tanh(x)
+
+    net, twin = (dense(layers.Dense(4), middle) for middle in (Squash(), layers.Activation("tanh")))
+    twin.set_weights(net.get_weights())
+    state, expected = (one_round(simulation(each, clients(9, 5), batch_size=4))[0] for each in (net, twin))
+    assert_close(state, expected.weights.values())

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fedloom as fl
+from fedloom.engines.threads import ordered_map
 from tests.training.small import LOGITS, clients, dense, one_round, rows, same, simulation
 
 SCRIPT = """
@@ -107,6 +108,21 @@ def test_only_sampled_clients_are_read_and_on_the_calling_thread():
     sim = simulation(dense(), fl.from_function(map(str, range(100)), load), clients_per_round=5, workers=2)
     one_round(sim)
     assert set(read) == {(client_id, threading.current_thread()) for client_id in sim.cohort(0)}
+
+
+def test_later_clients_are_read_while_earlier_ones_train():
+    later_read, waited = threading.Event(), []
+
+    def clients_in_order():
+        yield from range(3)
+        later_read.set()
+
+    def train(number):
+        waited.append(later_read.wait(60))
+        return number
+
+    assert list(ordered_map(train, clients_in_order(), 2)) == [0, 1, 2]
+    assert waited == [True] * 3
 
 
 def test_a_schedule_gets_the_global_round():

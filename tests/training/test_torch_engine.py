@@ -299,3 +299,10 @@ def test_bfloat16_complex_parameters_and_reentrant_checkpoints_are_refused():
     for net, message in zip(nets, ["is bfloat16", "is complex", "use_reentrant=False"], strict=True):
         with pytest.raises(fl.FedloomError, match=message):
             simulation(net, clients(8)).run(1)
+
+
+def test_images_as_files_hold_them_get_advice():
+    net = nn.Sequential(nn.Conv2d(3, 2, 8), nn.Flatten())
+    images = fl.from_clients({"a": (np.zeros((2, 8, 8, 3), np.uint8), np.array([0, 1]))})
+    with pytest.raises(fl.FedloomError, match=r"channels first.*not bytes"):
+        simulation(net, images).init()

@@ -33,7 +33,9 @@ def positions_of(output: Any, real: Any) -> Any:
 
 
 @contextmanager
-def explaining_model(model: Model, shapes: Sequence[Any], declared: Sequence[Any] = ()) -> Iterator[None]:
+def explaining_model(
+    model: Model, shapes: Sequence[Any], declared: Sequence[Any] = (), advice: str = ""
+) -> Iterator[None]:
     try:
         yield
     except FedloomError:
@@ -46,7 +48,7 @@ def explaining_model(model: Model, shapes: Sequence[Any], declared: Sequence[Any
         takes = f", and it takes {', '.join(map(str, declared))}" if declared else ""
         raise ModelError(
             f"the model failed on {given}{takes}. If the shape is the cause, change the model's input, or "
-            f"reshape with fl.Model(..., preprocess=...). {type(error).__name__}: {error}"
+            f"reshape with fl.Model(..., preprocess=...).{advice} {type(error).__name__}: {error}"
         ) from error
 
 

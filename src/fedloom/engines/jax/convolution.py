@@ -1,4 +1,4 @@
-"""A convolution as a matrix product over patches, which its gradients share.
+"""A convolution and its gradients as matrix products over patches, a few images at a time.
 
 XLA's own gradients put the batch where the channels go. That is slow, and inside a loop many times slower.
 """
@@ -19,6 +19,7 @@ from fedloom.engines.jax.reading import arrays_of
 Pair: TypeAlias = tuple[int, int]
 
 _MOST_PATCH_BYTES = 2**28
+_BLOCK_BYTES = 3 * 2**18
 # A matrix product with fewer columns than this leaves the processor's registers half empty.
 _FEWEST_COLUMNS = 16
 
@@ -37,7 +38,8 @@ def is_plain_convolution(equation: JaxprEqn) -> bool:
         and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
         and np.min(params["padding"]) >= 0
         and x.dtype == kernel.dtype == y.dtype == np.float32
-        and 0 < 4 * math.prod(y.shape[:-1]) * math.prod(kernel.shape[:-1]) <= _MOST_PATCH_BYTES
+        and x.size > 0
+        and 0 < 4 * math.prod(y.shape[1:-1]) * math.prod(kernel.shape[:-1]) <= _MOST_PATCH_BYTES
     )
 
 
@@ -59,26 +61,42 @@ def convolved(x: Any, kernel: Any, strides: tuple[int, ...], padding: tuple[Pair
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _convolved(x: Any, kernel: Any, strides: Pair) -> Any:
-    """A row of outputs for each place of the kernel."""
-    return _forward(x, kernel, strides)[0]
-
-
-def _forward(x: Any, kernel: Any, strides: Pair) -> tuple[Any, Any]:
-    starts = _line_starts(x.shape, kernel.shape, strides)
+    """A row of outputs for each place of the kernel, in blocks of a few images."""
+    blocks, starts = _blocks(x, kernel.shape, strides)
     matrix = kernel.reshape(-1, kernel.shape[-1])
-    patches = apart(partial(_lines, kernel.shape), x, starts).reshape(-1, len(matrix))
-    return patches @ matrix, (x, kernel, starts, patches)
+    return lax.map(lambda block: _patches(kernel.shape, block, starts) @ matrix, blocks)
 
 
-def _backward(strides: Pair, kept: Any, gradient: Any) -> tuple[Any, Any]:
-    x, kernel, starts, patches = kept
-    for_kernel = lax.optimization_barrier(gradient.T @ patches).T.reshape(kernel.shape)
-    for_lines = (gradient @ kernel.reshape(-1, kernel.shape[-1]).T).reshape(len(starts), -1)
-    (for_x,) = jax.linear_transpose(lambda x: _lines(kernel.shape, x, starts), x)(for_lines)
-    return for_x, for_kernel
+def _backward(strides: Pair, kept: Any, gradients: Any) -> tuple[Any, Any]:
+    x, kernel = kept
+    blocks, starts = _blocks(x, kernel.shape, strides)
+    turned = kernel.reshape(-1, kernel.shape[-1]).T
+
+    def body(for_kernel: Any, pair: Any) -> tuple[Any, Any]:
+        block, gradient = pair
+        spread = jax.linear_transpose(lambda block: _lines(kernel.shape, block, starts), block)
+        (for_block,) = spread((gradient @ turned).reshape(len(starts), -1))
+        return for_kernel + gradient.T @ _patches(kernel.shape, block, starts), for_block
+
+    for_kernel, for_blocks = lax.scan(body, jnp.zeros_like(turned), (blocks, gradients))
+    return for_blocks.reshape(x.shape), for_kernel.T.reshape(kernel.shape)
 
 
-_convolved.defvjp(_forward, _backward)
+_convolved.defvjp(lambda x, kernel, strides: (_convolved(x, kernel, strides), (x, kernel)), _backward)
+
+
+def _blocks(x: Any, kernel: tuple[int, ...], strides: Pair) -> tuple[Any, Any]:
+    """The images in blocks whose patches stay in the processor's cache, and `_line_starts` for a block."""
+    an_image = 4 * kernel[1] * kernel[2] * len(_line_starts((1, *x.shape[1:]), kernel, strides))
+    # Each block reads the whole kernel, so a large kernel needs a larger block.
+    room = max(_BLOCK_BYTES, 8 * 4 * math.prod(kernel))
+    size = max(n for n in range(1, min(len(x), max(1, room // an_image)) + 1) if len(x) % n == 0)
+    blocks = x.reshape(-1, size, *x.shape[1:])
+    return blocks, _line_starts(blocks.shape[1:], kernel, strides)
+
+
+def _patches(kernel: tuple[int, ...], x: Any, starts: Any) -> Any:
+    return apart(partial(_lines, kernel), x, starts).reshape(-1, math.prod(kernel[:-1]))
 
 
 def _line_starts(images: tuple[int, ...], kernel: tuple[int, ...], strides: Pair) -> Any:

@@ -84,10 +84,16 @@ class JaxEngine(Engine):
         return self._net.export(weights)
 
     def _side_by_side(self, train: Callable[[list[J]], R], jobs: Iterable[J], workers: int) -> Iterator[R]:
-        if self._at_once is None:
-            return ordered_map(train, self._in_turn.groups(jobs), workers)
-        # One group is made ready while another has the device.
-        return ordered_map(train, self._at_once.groups(jobs), min(workers, 2))
+        if self._at_once:
+            # One group is made ready while another has the device.
+            return ordered_map(train, self._at_once.groups(jobs), min(workers, 2))
+        groups = self._in_turn.groups(jobs)
+        first = next(groups, None)
+        if first is None:
+            return iter(())
+        # Among quick clients some thread is always waiting for the GIL, and a spare one keeps its core busy.
+        spare = workers > 1 and len(first) > 1
+        return ordered_map(train, chain([first], groups), workers + spare)
 
     def _way(self, group: list[J]) -> InTurn | AtOnce:
         return self._at_once if self._at_once and isinstance(group[0].batches, list) else self._in_turn

@@ -22,15 +22,15 @@ class Plan(NamedTuple):
     """All that is worked out for a row, which is more than a step holds at once."""
 
 
-def make_plan(net: KerasNet, shapes: Tree, rows: Feed, width: int) -> Plan:
+def make_plan(net: KerasNet, shapes: Tree, rows: Feed) -> Plan:
     trace = jax.make_jaxpr(partial(net.call, training=True), return_shape=True)
-    batch = rows.map(lambda column: jax.ShapeDtypeStruct((width, *column.shape[1:]), column.dtype))
+    batch = rows.map(lambda column: jax.ShapeDtypeStruct((2, *column.shape[1:]), column.dtype))
     traced, done = trace(shapes, net.seed_states(0), batch)
     # Inside a loop, XLA's own gradients of a convolution are many times slower on the CPU.
     loops = not has_convolution(left_alone(traced.jaxpr))
     padding = may_pad(net, shapes, rows, training=True)
     products, held = count_products(traced.jaxpr), count_bytes(traced.jaxpr)
-    return Plan(padding, loops, tuple(done.assigned), products // width, held // width)
+    return Plan(padding, loops, tuple(done.assigned), products // 2, held // 2)
 
 
 def may_pad(net: KerasNet, shapes: Tree, rows: Feed, *, training: bool) -> bool:

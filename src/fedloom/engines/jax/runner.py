@@ -43,8 +43,7 @@ class Runner:
         return sum(4 * math.prod(shape) for shape in self.output_shapes(row_specs(rows.inputs)))
 
     def plan(self, batches: Batches) -> Plan:
-        width = max(2, batches.batch_size or 0)
-        make = partial(make_plan, self.net, self.shapes, batches.rows, width)
+        make = partial(make_plan, self.net, self.shapes, batches.rows)
         return self.cache.get(("plan", signature(batches.rows)), make)
 
     def stepper(self, optimizer: Optimizer, plan: Plan) -> Stepper:

@@ -16,7 +16,7 @@ from keras.src.utils.tracking import DotNotTrackScope
 from fedloom.engines.closures import rebound
 
 # What ties a layer to the graphs that it was called in, and a model to `compile` and `fit`.
-_AFRESH: dict[str, Any] = {
+AFRESH: dict[str, Any] = {
     "_inbound_nodes": [],
     "_outbound_nodes": [],
     "_losses": [],
@@ -45,7 +45,7 @@ def _copy_attributes(layer: Any, memo: dict[int, Any]) -> None:
     twin = memo[id(layer)] = object.__new__(type(layer))
     for child in layer._flatten_layers(include_self=False, recursive=False):
         duplicate(child, memo)
-    attributes = {name: copy.copy(_AFRESH[name]) if name in _AFRESH else v for name, v in vars(layer).items()}
+    attributes = {name: copy.copy(AFRESH[name]) if name in AFRESH else v for name, v in vars(layer).items()}
     # TensorFlow lists a layer's attributes again, the compiled functions among them.
     for value in (*vars(layer).values(), *layer._metrics):
         if isinstance(value, KerasSaveable) or hasattr(type(value), "get_concrete_function"):

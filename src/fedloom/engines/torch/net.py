@@ -96,7 +96,7 @@ class TorchNet:
 
     def call(self, module: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         """Each head's output. A list of inputs is passed by position, and a dict by name."""
-        with explaining_model(self.model, [each.shape[1:] for each in inputs]):
+        with explaining_model(self.model, [each.shape[1:] for each in inputs], advice=_advice(inputs)):
             by_name = isinstance(self.model.inputs, Mapping)
             outputs = by_head(
                 self.model, module(**self.model.arrange(inputs)) if by_name else module(*inputs)
@@ -201,3 +201,14 @@ class TorchNet:
             self.call_on_filler(self.module.eval(), inputs)
         for part, training in modes:
             part.training = training
+
+
+def _advice(inputs: Sequence[Any]) -> str:
+    """For images as files hold them, which torch's layers do not take."""
+    first = inputs[0]
+    advice = ""
+    if first.ndim == 4 and first.shape[-1] in (1, 3, 4) and first.shape[1] > 4:
+        advice += ' torch takes channels first: np.moveaxis(batch["x"], -1, 1).'
+    if first.dtype == torch.uint8:
+        advice += ' torch takes floats, not bytes: batch["x"] / np.float32(255).'
+    return advice
