@@ -2,6 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
@@ -109,5 +110,7 @@ def check_takes_context(function: Callable[..., Any], form: str, advice: str = "
         ) from None
 
 
-def _admits(rule: Any, value: object) -> bool:
+def _admits(rule: Any, value: str | int) -> bool:
+    if isinstance(rule, tuple):  # Sorted, and perhaps as long as the population.
+        return rule[(place := bisect_left(rule, value)) : place + 1] == (value,)
     return rule is None or bool(rule(value) if callable(rule) else value in rule)

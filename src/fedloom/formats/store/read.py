@@ -15,6 +15,7 @@ from fedloom.data.views import Selected
 from fedloom.errors import FedloomError, SettingError, quoted
 from fedloom.formats.store import index, manifest, references
 from fedloom.formats.store.columns import NO_BYTES, Column, checksum
+from fedloom.formats.store.mapping import MappedFile
 
 # What bytes that are not as we wrote them can raise, from Arrow, NumPy or a missing key.
 _MALFORMED = (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
@@ -103,7 +104,8 @@ class _Part:
                 raise manifest.damaged(self.path, f"it has {size:,} bytes, not {description['bytes']:,}")
             try:
                 options = pa.ipc.IpcReadOptions(use_threads=False)
-                self._reader = pa.ipc.open_file(pa.memory_map(str(self.path)), options=options)
+                self._file = MappedFile(self.path)
+                self._reader = pa.ipc.open_file(self._file.source, options=options)
             except FileNotFoundError as error:
                 raise FileNotFoundError(error.errno, error.strerror, self.path) from error
             except PermissionError:
@@ -115,7 +117,9 @@ class _Part:
         if start == stop:
             return [piece for column in self.columns for piece in column.cut([], 0, 0)]
         columns = zip(self.columns, self._buffers.get(batch) or self._map(batch), strict=True)
-        return [piece for column, buffers in columns for piece in column.cut(buffers, start, stop)]
+        pieces = [piece for column, buffers in columns for piece in column.cut(buffers, start, stop)]
+        self._file.will_read(sum(map(len, pieces)))
+        return pieces
 
     def _map(self, batch: int) -> list[list[Array]]:
         with self._lock:

@@ -23,6 +23,7 @@ from fedloom.simulation.folder import code, networks, spelling
 from fedloom.simulation.folder.fingerprints import digest
 
 _LONGEST_LIST = 64
+_LONGEST_DICT = 1024
 _DEEPEST = 32
 
 
@@ -93,7 +94,9 @@ def _compound(value: Any, within: tuple[int, ...]) -> Any:
         items = sorted(items, key=json.dumps) if isinstance(value, set | frozenset) else items
         return items if len(items) <= _LONGEST_LIST else f"{len(items)} items, {digest(json.dumps(items))}"
     if isinstance(value, dict):
-        return {str(key): describe(value[key], within) for key in sorted(value, key=str)}
+        entries = {str(key): describe(value[key], within) for key in sorted(value, key=str)}
+        is_short = len(entries) <= _LONGEST_DICT
+        return entries if is_short else f"{len(entries)} entries, {digest(json.dumps(entries))}"
     if isinstance(value, partial):
         parts = {"function": value.func, "args": value.args, "keywords": value.keywords}
         return {"kind": "partial"} | {name: describe(part, within) for name, part in parts.items() if part}
