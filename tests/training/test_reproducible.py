@@ -150,3 +150,8 @@ def test_the_device_in_use_is_reported():
 def test_a_device_that_is_not_there_is_an_error(device, words):
     with pytest.raises(fl.FedloomError, match=words):
         simulation(dense(), clients(4), device=device).init()
+
+
+def test_a_simulation_shows_its_clients_and_seed():
+    sim = simulation(dense(), clients(4, 4, 4), clients_per_round=2, seed=7)
+    assert repr(sim) == "Simulation(3 clients, 2 a round, seed 7)"

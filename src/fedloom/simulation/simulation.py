@@ -124,6 +124,11 @@ class Simulation:
 
             self._crew = crew.Crew(workers, place, clients, algorithm, self._dispatch)
 
+    def __repr__(self) -> str:
+        clients = "ready-made batches" if self.clients is None else f"{len(self.clients):,} clients"
+        cohort = f", {self.clients_per_round:,} a round" if self.clients_per_round else ""
+        return f"Simulation({clients}{cohort}, seed {self.seed})"
+
     @property
     def device(self) -> str:
         """The device that the clients train on, such as "cpu" or "gpu:0"."""
