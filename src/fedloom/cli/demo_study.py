@@ -15,18 +15,6 @@ SEED = 0
 CLIENTS, CLIENTS_PER_ROUND, ALPHA = 100, 10, 0.1
 ROUNDS, EVALUATE_EVERY = 100, 5
 POOL_ROWS, GAN_STEPS = 1000, 2000
-CLASSES = (
-    "T-shirt",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
-)
 
 BASELINE = "No augmentation"
 # The last two add as many rows as a client has, spread over all the labels.
@@ -58,7 +46,7 @@ def run(folder: Path, on_baseline: Callable[[float], None]) -> dict[str, Outcome
 def experiment() -> Experiment:
     train, test = fl.datasets.fashion_mnist_sample()
     return Experiment(
-        fl.from_clients({"all": train}, classes=CLASSES),
+        fl.from_clients({"all": train}, classes=fl.datasets.FASHION_MNIST_CLASSES),
         AutoModel(MLP((200,)), metrics=["accuracy"], standardize=False),
         fl.algorithms.fedavg(fl.optim.SGD(_falling_rate)),
         ROUNDS,
