@@ -13,6 +13,7 @@ import fedloom as fl
 from fedloom.engines.bounded import BoundedCache
 from fedloom.engines.engine import Feed
 from fedloom.engines.jax.reading import equations, has_convolution, keeps_rows_apart
+from fedloom.engines.jax.steps import Carry, Start, change_of
 from tests.training.small import LOGITS, assert_close, clients, dense, one_round, rows, simulation
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras is on another back end")
@@ -82,6 +83,14 @@ def test_clients_that_straddle_calls_are_summed_as_if_each_ran_alone(monkeypatch
     assert_close(state, expected.weights.values(), atol=1e-6)
     assert metrics.pop("rejected") == expected_metrics.pop("rejected") == ["c1", "c9"]
     assert metrics == pytest.approx(expected_metrics)
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 3e38])
+def test_one_value_of_a_kernel_decides_whether_a_client_is_finite(value):
+    kernel = np.full((40, 3), 3e38, np.float32)
+    kernel[17, 1] = value
+    start, end = Start({"w": kernel}, {}, {}, {}), Carry({"w": kernel}, {}, [], {})
+    assert jax.jit(change_of)(start, end)[1] == np.isfinite(value)
 
 
 APART = {

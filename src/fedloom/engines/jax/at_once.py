@@ -34,6 +34,20 @@ class _Outcome(NamedTuple):
     finite: list[bool]
 
 
+class _Call(NamedTuple):
+    """Some steps of one part of each client, and their scores, shaped (steps, clients, width, ...)."""
+
+    part: int
+    pieces: list[Span]
+    scores: list[Scores]
+
+    def fetched(self) -> "_Call":
+        return self._replace(scores=[head.map(np.asarray) for head in self.scores])
+
+    def scores_of(self, seat: int) -> list[Scores]:
+        return [head.map(lambda score: self.pieces[seat].unpadded(score[:, seat])) for head in self.scores]
+
+
 class AtOnce:
     """Sizes follow the device's whole memory, and not what is free, so that a run repeats."""
 
@@ -71,6 +85,7 @@ class AtOnce:
         return [stack.arrays for stack in stacks], [finite[place] for place in range(len(group))]
 
     def _stacks(self, group: Sequence[Job], optimizer: Optimizer, *, summed: bool) -> Iterator[_Outcome]:
+        # A part is a span of steps, with the batches that it belongs to.
         parts = [[(each, span) for each in job.batches for span in self._spans(each)] for job in group]
         alike: defaultdict[Hashable, list[int]] = defaultdict(list)
         for place, (job, own) in enumerate(zip(group, parts, strict=True)):
@@ -82,15 +97,16 @@ class AtOnce:
             places = waiting.pop(0)
             jobs, own_parts = [group[at] for at in places], [parts[at] for at in places]
             try:
-                arrays, finite, scores = self._run(jobs, own_parts, optimizer, summed)
+                arrays, finite, calls = self._run(jobs, own_parts, optimizer, summed)
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error) or len(places) == 1:
                     raise
                 waiting[:0] = places[: len(places) // 2], places[len(places) // 2 :]
                 continue
-            for job, own, found in zip(jobs, own_parts, scores, strict=True):
+            for seat, (job, own) in enumerate(zip(jobs, own_parts, strict=True)):
                 for batches in job.batches:
-                    job.record(batches, join_scores([each for at, each in found if own[at][0] is batches]))
+                    scores = [call.scores_of(seat) for call in calls if own[call.part][0] is batches]
+                    job.record(batches, join_scores(scores))
             yield _Outcome(places, arrays, finite[: len(places)].tolist())
 
     def _spans(self, batches: Batches) -> Iterable[Span]:
@@ -105,8 +121,8 @@ class AtOnce:
 
     def _run(
         self, jobs: list[Job], parts: list[list[tuple[Batches, Span]]], optimizer: Optimizer, summed: bool
-    ) -> tuple[Tree, Any, list[list[tuple[int, list[Scores]]]]]:
-        """The arrays and flags of an `_Outcome`, and each client's scores with the number of their part."""
+    ) -> tuple[Tree, Any, list[_Call]]:
+        """The arrays and flags of an `_Outcome`, and the calls that were made."""
         runner, seats, plan = self._runner, _rounded(len(jobs)), self._runner.plan(parts[0][0][0])
         stepper, (start, axes) = Stepper(runner.net, optimizer, plan.may_pad, False), self._start(jobs, seats)
         form = Same(optimizer), seats, tuple(jax.tree.leaves(axes, lambda leaf: leaf is None)), _form(start)
@@ -117,25 +133,16 @@ class AtOnce:
 
         votes = runner.put(np.array([job.vote for job in jobs] + [0] * (seats - len(jobs)), np.float32))
         carry = call("begin", partial(stacked.begin, stepper, axes), runner.seeds(jobs, seats), votes)
-        calls = []
+        calls: list[_Call] = []
         for number, together in enumerate(zip(*parts, strict=True)):
             for pieces in _pieces([span for _, span in together]):
                 batches, lengths = self._batches([each.rows for each, _ in together], pieces, seats)
                 key = "steps", signature(together[0][0].rows), batches.inputs[0].shape[:3]
                 carry, scores = call(key, partial(stacked.run_steps, stepper, axes), carry, batches, lengths)
-                calls.append((number, pieces, scores))
-                if (
-                    len(calls) > 1
-                ):  # Waiting for the call before keeps the device's queue, and its memory, short.
-                    calls[-2] = *calls[-2][:2], jax.device_get(calls[-2][2])
+                # Waiting for the call before keeps the device's queue short, and its memory free.
+                calls[-1:] = *map(_Call.fetched, calls[-1:]), _Call(number, pieces, scores)
         arrays, finite = call(("changes", summed), partial(stacked.changes, axes, summed), carry, votes)
-        found: list[list[tuple[int, list[Scores]]]] = [[] for _ in jobs]
-        for number, pieces, scores in calls:
-            heads = [head.map(np.asarray) for head in scores]
-            for seat, piece in enumerate(pieces):
-                own = [head.map(lambda score: piece.unpadded(score[:, seat])) for head in heads]  # noqa: B023
-                found[seat].append((number, own))
-        return jax.device_get(arrays), np.asarray(finite), found
+        return jax.device_get(arrays), np.asarray(finite), [each.fetched() for each in calls]
 
     def _start(self, jobs: list[Job], seats: int) -> tuple[Start, Any]:
         """Where the clients start, and its axes for vmap. An array that all of them share is not stacked."""

@@ -80,11 +80,20 @@ def with_scores(kept: Any, scores: Any, at: Any) -> Any:
 
 
 def change_of(start: Start, carry: Carry) -> tuple[Tree, Any]:
-    """Start minus end, and whether all of it is finite."""
+    """Start minus end, and whether the end is finite."""
 
     def difference(begun: Any, ended: Any) -> Any:
         wide = jnp.promote_types(begun.dtype, jnp.float32)
         return begun.astype(wide) - ended.astype(wide)
 
-    change = each(difference, start.parameters | start.buffers, carry.parameters | carry.buffers)
-    return change, reduce(jnp.logical_and, (jnp.isfinite(array).all() for array in change.values()))
+    end = carry.parameters | carry.buffers
+    change = each(difference, start.parameters | start.buffers, end)
+    return change, reduce(jnp.logical_and, map(_is_finite, end.values()))
+
+
+def _is_finite(array: Any) -> Any:
+    if array.ndim > 1 and array.size and array.dtype == jnp.float32:
+        # A product reads a kernel several times as fast as a test of each value, and this one cannot overflow.
+        matrix = array.reshape(-1, array.shape[-1])
+        array = jax.lax.optimization_barrier(jnp.full((1, len(matrix)), 2.0**-40, jnp.float32)) @ matrix
+    return jnp.isfinite(array).all()
