@@ -9,8 +9,14 @@ from datetime import timedelta
 _SECONDS_BETWEEN_LINES = 10
 
 
+def _in_a_notebook() -> bool:
+    """Whether a kernel is running this code. A script may import ipykernel too."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+    return hasattr(get_shell(), "kernel")
+
+
 def _is_watched() -> bool:
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return _in_a_notebook() or (sys.stderr is not None and sys.stderr.isatty())
 
 
 @contextmanager
@@ -40,7 +46,7 @@ def _bar(description: str, total: int | None, done: int) -> Iterator[Callable[..
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
     # A notebook draws a bar from terminal codes; rich's own notebook mode would need ipywidgets.
-    console = Console(stderr=True, force_jupyter=False, force_terminal="ipykernel" in sys.modules or None)
+    console = Console(stderr=True, force_jupyter=False, force_terminal=_in_a_notebook() or None)
     with Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=24),

@@ -135,6 +135,7 @@ def test_the_history_as_tables(sim, tmp_path, monkeypatch):
 
 
 def test_a_log_gets_plain_lines_only_when_asked(sim, tmp_path, capsys):
+    pytest.importorskip("ipykernel")  # Which does not make a script a notebook.
     sim.run(2, out=tmp_path)
     assert capsys.readouterr() == ("", "")
     sim.run(4, out=tmp_path, progress=True)
