@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-import fedloom  # noqa: F401  (chooses Keras's back end before any test imports Keras)
+# This import also chooses Keras's back end, before any test imports Keras.
+from fedloom.caches import offer_jax_a_cache
 
 
 def pytest_configure(config):
@@ -18,6 +19,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="fedloom-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["FEDLOOM_TEST_CACHE"] = os.environ["FEDLOOM_CACHE"] = folder.name
+        offer_jax_a_cache()
 
 
 def pytest_collection_modifyitems(items):

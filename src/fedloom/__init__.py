@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fedloom.backend import prefer_jax
+from fedloom.caches import offer_jax_a_cache
 from fedloom.errors import FedloomError, FedloomWarning
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from fedloom.simulation.folder import RunFolder, load_state, save_state
 
 prefer_jax()
+offer_jax_a_cache()
 
 # Names load on first use, so that importing fedloom loads no framework. Those with no home are modules.
 _HOMES = {

@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from fedloom.caches import cache_folder
 from fedloom.data.examples import Array, Examples
 from fedloom.data.federation import Federation
 from fedloom.datasets.download import download
@@ -114,7 +115,7 @@ def fashion_mnist(cache_dir: Folder = None) -> tuple[Examples, Examples]:
 
     `x` is uint8 `(n, 28, 28)` in 0..255, as published, and `y` is int32. `FASHION_MNIST_CLASSES` names it.
     """
-    home = cache.cache_folder() / "fashion-mnist" if cache_dir is None else Path(cache_dir).expanduser()
+    home = cache_folder() / "fashion-mnist" if cache_dir is None else Path(cache_dir).expanduser()
     keras = Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser() / "datasets" / "fashion-mnist"
     arrays = []
     for name, sha256 in _FASHION_MNIST.items():

@@ -8,17 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
+from fedloom.caches import cache_folder
 from fedloom.errors import DataError, quoted
 from fedloom.formats import atomic
 from fedloom.progress import progress
 
 CHUNK_BYTES = 2**20
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("FEDLOOM_CACHE") or user_cache_path("fedloom", appauthor=False))
 
 
 def derived_from(path: Path, suffix: str) -> Path:

@@ -1,6 +1,5 @@
 """JAX's cache of compiled programs on disk, so that a second process need not compile them again."""
 
-import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -8,27 +7,22 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from fedloom.formats.cache import cache_folder
+from fedloom.caches import offered_to_jax
 
 _MOST_BYTES = 2**28
-_LEAST_SECONDS = 0.15
 
 
 @cache
 def keep_programs_on_disk() -> None:
-    """Switch it on, unless the user has set it up or switched it off, or the folder cannot be written."""
-    settings = jax.config.values
-    if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
+    """Unless the user has set it up. It is on already, if fedloom was imported before JAX."""
+    if not (offered := offered_to_jax()):
         return
-    folder = cache_folder() / "compiled"
-    with suppress(OSError):
-        # Its files are machine code, so they are for their owner alone.
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            prune(folder, _MOST_BYTES)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", _LEAST_SECONDS)
-            compilation_cache.set_cache_dir(str(folder))
-            compilation_cache.reset_cache()
+    folder, seconds = offered
+    prune(Path(folder), _MOST_BYTES)
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)
+        compilation_cache.set_cache_dir(folder)
+        compilation_cache.reset_cache()
 
 
 def prune(folder: Path, most_bytes: int) -> None:
