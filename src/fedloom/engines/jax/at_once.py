@@ -15,6 +15,7 @@ from fedloom.engines.jax.programs import compiled
 from fedloom.engines.jax.runner import Runner, seated, signature
 from fedloom.engines.jax.shelf import Shelf
 from fedloom.engines.jax.steps import Start, Stepper
+from fedloom.engines.packing import packed
 from fedloom.engines.padding import Span, one_span, spans
 from fedloom.optim import Optimizer
 from fedloom.trees import Tree
@@ -58,18 +59,7 @@ class AtOnce:
         self._budget, self._shelf = memory // 4, Shelf(runner.put, memory // 4)
 
     def groups(self, jobs: Iterable[J]) -> Iterator[list[J]]:
-        """Consecutive clients that fit together. One whose batches are still to be made is by itself."""
-        group: list[J] = []
-        held = 0
-        for job in jobs:
-            needed = self._bytes(job.batches) if isinstance(job.batches, list) else self._budget + 1
-            if group and (held + needed > self._budget or len(group) == _MOST_CLIENTS):
-                yield group
-                group, held = [], 0
-            group.append(job)
-            held += needed
-        if group:
-            yield group
+        return packed(jobs, lambda job: self._bytes(list(job.batches)), _MOST_CLIENTS, self._budget)
 
     def ends(self, group: Sequence[Job], optimizer: Optimizer) -> list[Tree]:
         found = {

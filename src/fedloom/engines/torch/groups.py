@@ -8,6 +8,7 @@ import numpy as np
 
 from fedloom.data.examples import Array
 from fedloom.engines.engine import J, Job, row_specs
+from fedloom.engines.packing import packed
 from fedloom.engines.torch.plan import Plan, Stacking
 from fedloom.trees import map_leaves
 
@@ -57,21 +58,11 @@ def _likeness(job: Job, moving: Collection[str]) -> object:
 
 
 def _filled(jobs: Iterable[J], stacking: Stacking, moving: Collection[str]) -> Iterator[list[J]]:
-    group: list[J] = []
-    held = 0
-    for job in jobs:
-        if not isinstance(job.batches, list):
-            yield [job]
-            continue
-        size = sum(column.nbytes for batches in job.batches for column in batches.rows.columns())
-        size += sum(job.weights[name].nbytes for name in moving)
-        if group and (len(group) == stacking.most or held + size > stacking.most_bytes):
-            yield group
-            group, held = [], 0
-        group.append(job)
-        held += size
-    if group:
-        yield group
+    def size(job: Job) -> int:
+        rows = sum(column.nbytes for batches in job.batches for column in batches.rows.columns())
+        return int(rows + sum(job.weights[name].nbytes for name in moving))
+
+    return packed(jobs, size, stacking.most, stacking.most_bytes)
 
 
 def _pays(jobs: Sequence[Job], stacking: Stacking) -> bool:
