@@ -51,6 +51,15 @@ def torchvision():
 
 
 @pytest.fixture(scope="session")
+def hugging_face(torchvision):
+    """`transformers` and `peft`. They import torchvision wherever that is installed."""
+    import peft
+    import transformers
+
+    return transformers, peft
+
+
+@pytest.fixture(scope="session")
 def real_data():
     """The folder of other people's data, which is not in the repository."""
     folder = os.environ.get("FEDLOOM_TEST_DATA")

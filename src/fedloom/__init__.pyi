@@ -29,6 +29,7 @@ from .readers.adapters import from_dataset as from_dataset
 from .readers.files import from_files as from_files
 from .readers.images import from_image_folder as from_image_folder
 from .readers.load import load as load
+from .readers.masks import from_mask_folder as from_mask_folder
 from .readers.memory import from_arrays as from_arrays
 from .readers.memory import from_clients as from_clients
 from .readers.memory import from_function as from_function

@@ -1,4 +1,8 @@
-"""Ways to partition one data set among clients. Each gives every row to exactly one."""
+"""Ways to partition one data set among clients. Each gives every row to exactly one.
+
+`Shards`, `Classes` and `Dirichlet` go by each row's class. With several labels a row, that is the rarest that it has.
+A quantity is cut into `bins` ranges of equally many rows: by default 10, unless it has whole numbers or few values.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from fedloom.data.examples import Array, Examples, count_rows, real_rows
-from fedloom.data.labels import classes_of, groups_of, rows_by_code
+from fedloom.data.labels import classes_of, groups_of, rows_by_code, strata_of
 from fedloom.data.limits import client_count
 from fedloom.data.source import as_id
 from fedloom.data.splits import apportion, counts_or_fractions
@@ -112,6 +116,7 @@ class Shards:
     shards_per_client: int
     _: KW_ONLY
     label: str = "y"
+    bins: int | None = None
 
     def __post_init__(self) -> None:
         client_count(self.num_clients)
@@ -120,7 +125,7 @@ class Shards:
     def split(self, examples: Examples, seed: int = 0) -> dict[str, Array]:
         shards = self.num_clients * self.shards_per_client
         rows, draws = _enough_rows(examples, shards, self), rng(seed, "partition")
-        _, codes = classes_of(examples, self.label, "Shards")
+        _, codes = strata_of(examples, self.label, "Shards", self.bins)
         owner_of_shard = draws.permutation(shards) // self.shards_per_client
         owners = np.empty(rows, np.intp)
         owners[np.lexsort((draws.random(rows), codes))] = owner_of_shard[np.arange(rows) * shards // rows]
@@ -135,6 +140,7 @@ class Classes:
     classes_per_client: int
     _: KW_ONLY
     label: str = "y"
+    bins: int | None = None
 
     def __post_init__(self) -> None:
         client_count(self.num_clients)
@@ -142,7 +148,7 @@ class Classes:
 
     def split(self, examples: Examples, seed: int = 0) -> dict[str, Array]:
         rows, draws = count_rows(examples), rng(seed, "partition")
-        values, codes = classes_of(examples, self.label, "Classes")
+        values, codes = strata_of(examples, self.label, "Classes", self.bins)
         places = self._places(np.bincount(codes), draws)
         holders: list[list[int]] = [[] for _ in values]
         for client in draws.permutation(self.num_clients):
@@ -238,6 +244,7 @@ class Dirichlet:
     min_size: int = 1
     equal_sizes: bool = False
     label: str = "y"
+    bins: int | None = None
 
     def __post_init__(self) -> None:
         client_count(self.num_clients)
@@ -246,7 +253,7 @@ class Dirichlet:
 
     def split(self, examples: Examples, seed: int = 0) -> dict[str, Array]:
         rows, draws = _enough_rows(examples, self.num_clients * self.min_size, self), rng(seed, "partition")
-        values, codes = classes_of(examples, self.label, "Dirichlet")
+        values, codes = strata_of(examples, self.label, "Dirichlet", self.bins)
         of_class = rows_by_code(codes, len(values), draws.permutation(rows))
         # Past these bounds the draws no longer change, and the arithmetic would overflow.
         alpha = min(max(float(self.alpha), 1e-100), 1e100)

@@ -1,12 +1,17 @@
 """The public face of training, evaluation and runs."""
 
+from os import PathLike
 from typing import Any
 
+from fedloom.aggregate.privacy import noise_in
+from fedloom.data.fills import holds_features
 from fedloom.data.source import as_id
-from fedloom.errors import UnknownClientError, quoted
+from fedloom.data.standardize import Standardize
+from fedloom.errors import UnknownClientError, quoted, warn
 from fedloom.evaluation import per_client, pooled
 from fedloom.evaluation.models import Models
 from fedloom.runs import running
+from fedloom.runs.model_folder import write_model
 from fedloom.training.state import State
 from fedloom.training.trainer import Trainer
 
@@ -60,3 +65,25 @@ class Simulation(Trainer):
         return engine.export(
             self.algorithm.weights_for(state.weights, state.memory.get(as_id(client_id), {}))
         )
+
+    def save_model(
+        self,
+        state: State,
+        folder: str | PathLike[str],
+        client_id: str | None = None,
+        *,
+        threshold: float | None = None,
+    ) -> None:
+        """Write the folder that `fedloom predict` and `Predictor` read: the network, the scaling and the coding.
+
+        Args:
+            client_id: Whose model to write, under personal layers.
+            threshold: With two classes, the probability from which the second is predicted.
+        """
+        is_scaled = isinstance(self.model.preprocess, Standardize) or self.model.target_scale
+        if noise_in(self.algorithm.aggregator) and is_scaled:
+            warn(
+                "The folder holds the model's Standardize. If the clients' rows fitted it, no epsilon covers it."
+            )
+        is_mapped = self.clients is not None and not holds_features(self.clients.source)
+        write_model(self, self.export(state, client_id), folder, threshold, is_mapped=is_mapped)

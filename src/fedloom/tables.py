@@ -5,7 +5,8 @@ import io
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from fedloom.storage import atomic
 
 # A spreadsheet shows these as they are written: a short whole number, or text that begins with a letter.
 _SAFE = re.compile(r"(0|[1-9][0-9]{0,10})?\Z|[^\W\d]")
+_FORMULA = re.compile(r"\s*(?![-+]?[0-9.,]*\Z)[-+=@]|[\t\r]")
 _TRUTH_OR_DATE = re.compile(
     r"(true|false)\s*\Z|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}[-/., ]*\d", re.IGNORECASE
 )
@@ -24,7 +26,20 @@ _TRUTH_OR_DATE = re.compile(
 
 def write_csv(path: str | PathLike[str], rows: Sequence[Mapping[str, Any]]) -> None:
     """Write `csv_bytes(rows)` to `path`, and make its folder if need be."""
-    content, path = csv_bytes(rows), Path(path).expanduser()
+    _write(Path(path).expanduser(), csv_bytes(rows))
+
+
+def write_columns(path: Path, columns: Mapping[str, Any]) -> None:
+    """Arrays as a CSV file that is to be joined on its ids. Only text that would be a formula gets an apostrophe."""
+
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+    rows = chain([columns], zip(*(column.tolist() for column in columns.values()), strict=True))
+    _write(path, _encoded(map(cell, row) for row in rows))
+
+
+def _write(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():
@@ -45,11 +60,13 @@ def csv_bytes(rows: Sequence[Mapping[str, Any]]) -> bytes:
     empty, an undefined one is `NaN`, and lists and dicts are JSON.
     """
     columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = chain([columns], (map(row.get, columns) for row in rows)) if columns else ()
+    return _encoded(map(_cell, line) for line in lines)
+
+
+def _encoded(lines: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO(newline="")
-    writer = csv.writer(text)
-    if columns:
-        writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(key)) for key in columns] for row in rows)
+    csv.writer(text).writerows(lines)
     content = text.getvalue()
     # Without the byte-order mark, Excel reads other letters in the machine's own encoding.
     return content.encode("utf-8" if content.isascii() else "utf-8-sig", "backslashreplace")

@@ -281,3 +281,21 @@ def test_a_pool_unlike_the_clients_is_named(pool, message):
 def test_bad_settings_are_named(build, message):
     with pytest.raises(fl.FedloomError, match=message):
         build()
+
+
+def test_undersampling_draws_afresh_and_keeps_the_steps_and_the_weight():
+    from torch import nn
+
+    rows = {"x": np.arange(50.0)[:, None], "y": np.repeat([0, 1, 2], [38, 8, 4])}
+    clients = fl.from_clients({"mixed": rows, "pure": {name: column[:9] for name, column in rows.items()}})
+    first, second = (fl.augment.apply(clients, [fl.augment.Undersample(2.5)], round=n) for n in (0, 1))
+    assert np.bincount(first["mixed"]["y"]).tolist() == [10, 8, 4] and len(first["pure"]["y"]) == 9
+    assert len(set(first["mixed"]["x"].ravel())) == 22 and (first["mixed"]["x"] != second["mixed"]["x"]).any()
+
+    weights, model = [], fl.Model(nn.Linear(1, 3), "cross_entropy", ["confusion_matrix"])
+    algorithm = fl.algorithms.fedavg(
+        fl.optim.SGD(0.01), aggregator=lambda updates, own: weights.extend(own) or updates[0]
+    )
+    sim = fl.Simulation(model, clients, algorithm, batch_size=12, steps=3, augment=[fl.augment.Undersample()])
+    _, found = sim.step(sim.init())
+    assert weights[:2] == [50, 9] and np.sum(found["confusion_matrix"], 1).tolist() == [12 + 27, 12, 12]

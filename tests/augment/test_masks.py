@@ -224,3 +224,52 @@ def test_a_simulation_mixes_and_moves_all_that_its_model_reads():
     np.testing.assert_array_equal(seen[0]["depth"], seen[0]["x"][..., :1])
     np.testing.assert_array_equal(seen[0]["w"], seen[0]["x"][:, 0, -1, 0])
     assert seen[0]["kind"].shape == (12, 3)
+
+
+SPECKLED = RNG.random(MASKS.shape).astype(np.float32)
+"""Left to itself, a step would take it for a picture, and blend it."""
+
+
+def declared(*steps, **columns):
+    clients = fl.from_clients({"a": {"x": IMAGES, "y": MASKS.astype(np.uint8), "depth": SPECKLED} | columns})
+    return apply(clients, steps, masks=["y", "depth"], ignore=255)["a"]
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n[0] in "tk")) for n in STEPS])
+def test_a_declared_mask_takes_the_nearest_pixel(name, request):
+    rows = declared(*STEPS[name](request.getfixturevalue))
+    assert np.isin(rows["depth"], SPECKLED).all() and not np.array_equal(rows["depth"], SPECKLED)
+    assert set(np.unique(rows["y"])) <= {1, 4, 9, 255}
+    assert np.isclose(rows["x"][..., 0], rows["y"] / 10, atol=0.05)[rows["y"] != 255].mean() > 0.7
+
+
+def test_a_declared_mask_is_obeyed_whatever_a_step_says():
+    blending = A.Rotate((45, 45), p=1, mask_interpolation=1)
+    for step in Rotate((45, 45), column="x"), Albumentations(blending):
+        masks = declared(step)["y"]
+        assert set(np.unique(masks)) == {1, 4, 9, 255} and (masks[:, 0, 0] == 255).all()
+    assert (blending.mask_interpolation, blending.fill_mask) == (1, 0)
+    for step, columns, words in (
+        (MixUp(), {}, "Use CutMix"),
+        (Flip(), {"depth": SPECKLED[:, :7]}, "do not fit images"),
+        (Flip(column="y"), {}, "is a mask"),
+    ):
+        with pytest.raises(fl.FedloomError, match=words):
+            declared(step, **columns)
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["channels last", "channels first"])
+def test_patches_are_cut_from_one_place_in_image_and_mask_and_reach_every_place(first):
+    places = np.tile(np.arange(30).reshape(5, 6), (300, 1, 1))
+    rows = run(fl.augment.Patch((3, 2)), x=np.stack([places / 30] * 3, 1 if first else 3), y=places)
+    np.testing.assert_array_equal((rows["x"][:, 0] if first else rows["x"][..., 0]), rows["y"] / 30)
+    assert (rows["y"] - rows["y"][:, :1, :1] == places[0, :3, :2]).all()
+    assert set(rows["y"][:, 0, 0]) == set(places[0, :3, :5].ravel())
+
+
+def test_patches_give_images_of_uneven_size_one_shape():
+    masks = uneven(mask[: 10 + row] for row, mask in enumerate(MASKS[:5]))
+    rows = run(fl.augment.Patch(8), x=uneven(mask / 10 for mask in masks), y=masks)
+    assert rows["x"].shape == (5, 8, 8) and np.array_equal(rows["x"], rows["y"] / 10)
+    with pytest.raises(fl.FedloomError, match="19 by 19 does not fit an image of 18 by 24"):
+        run(fl.augment.Patch(19))

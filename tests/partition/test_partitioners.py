@@ -120,8 +120,7 @@ def test_the_seed_decides_and_the_spelling_of_labels_does_not(make):
     ("examples", "message"),
     [
         ({"label": BALANCED}, 'no column "y". Set label to one of "label"'),
-        ({"y": np.linspace(0, 1, 500)}, "does not hold classes"),
-        ({"y": np.ones((50, 3))}, "not one-hot"),
+        ({"y": np.full((50, 3), 7)}, "not one-hot"),
         ({"y": [0, np.nan] * 20}, "missing values"),
         ({"y": ["a", None] * 20}, "none missing"),
         ({"y": [np.nan, "a"] * 20}, "none missing"),
@@ -193,3 +192,21 @@ def test_a_partitioner_of_the_users_own():
     for rows in [3], [-1], [True, False, True]:
         with pytest.raises(DataError, match='client "1": the partitioner'):
             fl.from_arrays({"x": [5, 6, 7]}, Fixed(rows))
+
+
+def test_quantities_are_partitioned_by_their_quantiles():
+    values = np.random.default_rng(0).permutation(1000)
+    for partition, y in (
+        (fl.partition.Classes(10, 1), np.exp(values / 100)),
+        (fl.partition.Shards(10, 1), np.stack([values + 0.5] * 3, 1)),
+        (fl.partition.Classes(10, 1, bins=10), values),
+    ):
+        held = [set(values[rows] // 100) for rows in partition.split({"y": y}).values()]
+        assert sorted(map(list, held)) == [[tenth] for tenth in range(10)]
+
+
+def test_a_row_with_several_labels_goes_by_its_rarest():
+    kinds = np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0], [1, 1, 1]])
+    which = np.repeat(np.arange(5), [10, 50, 10, 10, 5])
+    held = fl.partition.Classes(4, 1).split({"y": kinds[which]})
+    assert sorted(sorted(set(which[rows])) for rows in held.values()) == [[0], [1], [2, 3], [4]]

@@ -63,11 +63,11 @@ def test_only_what_has_changed_is_written_and_old_files_are_let_go(tmp_path):
     size, rng = 80_000, np.random.default_rng(0)
     memory = Memory({str(i): {"c": rng.random(size // 8)} for i in range(10)}, budget=3 * size)
     state = fl.State(0, {"frozen": rng.random(size), "head": np.zeros(2)}, {}, {}, memory)
-    earlier, written = (state, states.write_parts(tmp_path, state, None)), []
+    earlier, written = (state, states.write_parts(tmp_path, state, None, ())), []
     for round in range(1, 9):
         memory = state.memory.updated({str(round): {"c": rng.random(size // 8)}})
         state = replace(state.with_weights({"head": [round, 0]}), round=round, memory=memory)
-        earlier = state, states.write_parts(tmp_path, state, earlier)
+        earlier = state, states.write_parts(tmp_path, state, earlier, ())
         assert bits(states.read_parts(tmp_path, earlier[1])) == bits(state)
         written.append(sum(path.stat().st_size for path in tmp_path.glob(f"round-{round:06}-*")) // size)
     # In round 6 the first file is down to four of its ten clients, which move to a new one.

@@ -18,6 +18,7 @@ CONTRACT = [
     "keras_objective",
     "keras_own_code",
     "keras_plain_loop",
+    "keras_tasks",
 ]
 
 

@@ -9,6 +9,7 @@ from fedloom.algorithms.client import Client
 from fedloom.algorithms.rules import PLAIN, ClientRule, ServerRule, Turnout
 from fedloom.errors import SettingError
 from fedloom.optim import Optimizer, Wrapper
+from fedloom.optim.optimizer import refuse_counting
 from fedloom.trees import Nest, Tree
 
 
@@ -86,7 +87,7 @@ class MimeServer(ServerRule):
     base: Optimizer = PLAIN
 
     def init(self, parameters: Tree) -> Nest:
-        base = self.base
+        refuse_counting(base := self.base, "MimeLite's optimizer, whose state stands still on clients")
         while isinstance(base, Wrapper):
             base = base.optimizer
         return super().init(parameters) | {"base": base.init(parameters)}

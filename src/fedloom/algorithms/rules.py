@@ -10,7 +10,7 @@ from fedloom.algorithms.client import Client, ClientResult, ClientStart
 from fedloom.algorithms.layers import is_count, moved
 from fedloom.errors import SettingError, quoted
 from fedloom.optim import SGD, Optimizer
-from fedloom.optim.optimizer import check_optimizer
+from fedloom.optim.optimizer import check_optimizer, refuse_counting
 from fedloom.trees import Nest, Tree
 
 PLAIN = SGD(1.0)
@@ -118,6 +118,7 @@ class ServerRule:
 
     def init(self, parameters: Tree) -> Nest:
         """The server's state before the first round."""
+        refuse_counting(self.optimizer, "the server's optimizer")
         return {"optimizer": self.optimizer.init(parameters)}
 
     def broadcast(self, weights: Tree, state: Nest) -> Nest:

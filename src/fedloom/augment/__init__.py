@@ -3,7 +3,7 @@
 A transform, `(batch, context) -> batch`, is drawn afresh each time a row is trained on. An adder,
 `(examples, context) -> extra rows`, runs once for a client in a round, before the transforms.
 
-The built-in transforms keep each row's shape, type and range. They share these arguments:
+The built-in transforms keep each row's type and range, and all but `Patch` its shape. They share these arguments:
 
 - `p`: the probability that a row is changed.
 - `column`: the column to change. By default, the model's first input. Masks move with it.
@@ -13,7 +13,7 @@ The built-in transforms keep each row's shape, type and range. They share these 
 - `value_range`: black and white. By default, 0..1 for floats, 0..255 for uint8 and 0..65535 for uint16.
 """
 
-from fedloom.augment.adders.copies import Oversample, Share
+from fedloom.augment.adders.copies import Oversample, Share, Undersample
 from fedloom.augment.adders.generate import Generate
 from fedloom.augment.adders.smote import Smote
 from fedloom.augment.augmenter import Augmenter
@@ -25,6 +25,7 @@ from fedloom.augment.steps import Adder, Context, Once, Only, Step, Transform
 from fedloom.augment.transforms.colour import Brightness, Contrast, Hue, Noise, Saturation
 from fedloom.augment.transforms.geometry import Crop, Flip, Rotate, Shift, Zoom
 from fedloom.augment.transforms.mixing import CutMix, Cutout, MixUp
+from fedloom.augment.transforms.patches import Patch
 from fedloom.augment.view import apply, plot
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "Once",
     "Only",
     "Oversample",
+    "Patch",
     "Rotate",
     "Saturation",
     "Share",
@@ -56,6 +58,7 @@ __all__ = [
     "Step",
     "Torchvision",
     "Transform",
+    "Undersample",
     "Zoom",
     "apply",
     "plot",

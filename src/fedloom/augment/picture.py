@@ -9,7 +9,7 @@ from matplotlib.figure import Figure, SubFigure
 
 from fedloom.augment.images import check_layout, is_flat_image, layout_of_batch, to_channels_last
 from fedloom.data.describe import most_common, short_name
-from fedloom.data.examples import SYNTHETIC, Array, Examples, column_of, count_rows
+from fedloom.data.examples import SYNTHETIC, Array, Examples, column_of, count_real_rows, count_rows
 from fedloom.data.labels import classes_of
 from fedloom.data.plot import Picture
 from fedloom.errors import DataError, quoted
@@ -44,8 +44,10 @@ def draw(
     heights = [1.2 * (2 + bool(made.any()))] * has_images + [2.6] * bool(classes)
     figure = Picture(figsize=(10, 0.4 + sum(heights)), layout="constrained")
     panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-    added = count_rows(after) - count_rows(before)
+    dropped = count_real_rows(before) - count_real_rows(after)
+    added = count_rows(after) - count_rows(before) + dropped
     title = f"Client {short_name(client_id)}: {count_rows(before):,} rows, and {added:,} added"
+    title += f", {dropped:,} left out" * bool(dropped)
     figure.suptitle(title, x=0.01, ha="left", parse_math=False, usetex=False)
     old, new = (
         [class_name(kinds[code], names) for code in codes] for kinds, codes in classes or [([], [])] * 2

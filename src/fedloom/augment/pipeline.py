@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from fedloom import seeds
+from fedloom.augment.adders.copies import Undersample
 from fedloom.augment.adders.generate import Generate, for_clients
 from fedloom.augment.checks import check_added, check_not_normalised, check_transformed
 from fedloom.augment.functions import as_step
@@ -19,6 +20,7 @@ from fedloom.augment.steps import Adder, Context, Once, Only
 from fedloom.augment.transforms.base import BuiltIn, Lengths
 from fedloom.augment.transforms.geometry import fuses, move
 from fedloom.augment.transforms.masks import remember_targets
+from fedloom.augment.transforms.patches import Patch
 from fedloom.data.examples import SYNTHETIC, Examples, concatenate, copy, count_rows, take
 from fedloom.data.federation import Federation
 from fedloom.errors import DataError, SettingError, name_of, quoted, user_code, whole_number
@@ -75,6 +77,7 @@ class Pipeline:
         self._untried = {each.stream for each in transforms if not each.limits}
         self.adds, self.transforms = bool(self._adders or self._fixed), bool(self._fresh)
         """Whether `add` and `transform` have anything to do."""
+        self.cuts_patches = any(isinstance(each.step, Patch) for each in self._fresh)
 
     @classmethod
     def of(cls, model: Any, steps: Iterable[object], seed: int) -> Self:
@@ -83,6 +86,7 @@ class Pipeline:
         target = list(target.values()) if isinstance(target, Mapping) else target
         label, *others = [target] if isinstance(target, str) else target
         roles = {"inputs": model.input_columns, "sample_weight": model.sample_weight}
+        roles |= {"masks": model.masks, "ignore": model.ignore}
         return cls(steps, seed, label=label, other_targets=tuple(others), **roles)
 
     def under(self, broadcast: Mapping[str, Any]) -> Self:
@@ -120,6 +124,9 @@ class Pipeline:
                 context = self._context(client_id, round, 0, each)
                 where = f"client {quoted(client_id)}, round {round}: step {each.name}"
                 with user_code(where, or_ours=True):
+                    if isinstance(each.step, Undersample):
+                        rows = take(rows, each.step.kept(rows, context))
+                        continue
                     extra = each.step(copy(rows), context)
                 rows = concatenate([rows, check_added(extra, rows, context, where)])
         if self._fixed:

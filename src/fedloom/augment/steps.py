@@ -39,6 +39,10 @@ class Context:
     """The column that the loss is weighted by."""
     broadcast: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
     """What the server sent in this round, read-only. It is empty outside a round."""
+    masks: tuple[str, ...] = field(default=(), kw_only=True)
+    """The columns that the model calls masks. A step that moves pixels moves these too, by nearest neighbour."""
+    ignore: int | None = field(default=None, kw_only=True)
+    """The label that the model ignores. Pixels that a step uncovers in a target get it."""
     _classes: Mapping[str, int | None] = field(default_factory=dict, repr=False, compare=False)
     """Each target's number of classes, or None if its loss takes no class ids. Empty where there is no model."""
     _first: dict[str, Array] = field(default_factory=dict, repr=False, compare=False)

@@ -26,12 +26,14 @@ def apply(
     label: str = "y",
     inputs: str | Sequence[str] = "x",
     num_classes: int | None = None,
+    masks: Sequence[str] = (),
+    ignore: int | None = None,
 ) -> Federation:
     """The clients with their added rows, as in training, and one draw of the transforms.
 
     A boolean `synthetic` column marks the added rows. `label` and `inputs` are the model's `target` and
-    `inputs`. `num_classes` defaults to the number of `clients.classes`; without those, steps that may
-    need it have every client's labels read once.
+    `inputs`, and `masks` and `ignore` its own. `num_classes` defaults to the number of `clients.classes`;
+    without those, steps that may need it have every client's labels read once.
     """
     if not isinstance(clients, Federation):
         raise SettingError(
@@ -43,7 +45,8 @@ def apply(
     elif clients.classes is not None and label == "y":
         num_classes = len(clients.classes)
     inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
-    pipeline = Pipeline(steps, seed, num_classes, label=label, inputs=inputs)
+    masks = (masks,) if isinstance(masks, str) else tuple(masks)
+    pipeline = Pipeline(steps, seed, num_classes, label=label, inputs=inputs, masks=masks, ignore=ignore)
     pipeline.check_clients(clients)
     source = _Augmented(clients, pipeline, label, whole_number("round", round, 0))
     return Federation(source, classes=clients.classes, encoding=clients.encoding)

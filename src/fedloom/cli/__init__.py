@@ -14,6 +14,7 @@ from fedloom.cli import demo
 from fedloom.cli.data import convert, inspect
 from fedloom.cli.experiments import export, report, run, study
 from fedloom.cli.init import init
+from fedloom.cli.predict import predict
 from fedloom.errors import FedloomError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -60,5 +61,5 @@ def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-for _command in (demo.demo, init, run, study, report, export, inspect, convert):
+for _command in (demo.demo, init, run, study, report, export, predict, inspect, convert):
     app.command()(_without_traceback(_command))

@@ -13,6 +13,7 @@ import fedloom as fl
 from fedloom.errors import SettingError, quoted
 
 _SOME_RUNS_FAILED = 3
+_MOST_CLIENTS_SHOWN = 20
 
 File = Annotated[
     Path, typer.Argument(metavar="FILE", help="An experiment file. Python code that it names is run.")
@@ -102,8 +103,9 @@ def export(
     else:
         load_recorded(fl.experiments.read_outcome(source)).export(source, to)
     typer.echo(
-        f"Saved the model in {quoted(to)}. To use it:\n\n  from fedloom.experiments import Predictor\n"
-        f"  Predictor({quoted(to)}).predict(new_rows)  # a table, a folder of images or an array"
+        f"Saved the model in {quoted(to)}. To score a table or a folder of images:\n\n"
+        f"  fedloom predict {quoted(to)} new.csv --out scored.csv\n\n"
+        f"In Python: fedloom.experiments.Predictor({quoted(to)}).predict(new_rows)"
     )
 
 
@@ -120,6 +122,7 @@ def _summary(outcome: "fl.experiments.Outcome") -> str:
 
     data = outcome.data
     target = "a quantity" if outcome.classes is None else f"{len(outcome.classes):,} classes"
+    target = "several labels" if outcome.classes is None and "f1_macro" in outcome.test else target
     clients = f"{data['clients']:,} client{'s' * (data['clients'] != 1)}"
     lines = [f"Trained on {data['rows']:,} rows of {clients}, to predict {target}. Device: {outcome.device}."]
     for name, metrics in ("Validation", outcome.validation), ("Test", outcome.test):
@@ -129,8 +132,14 @@ def _summary(outcome: "fl.experiments.Outcome") -> str:
                 for key, value in metrics.items()
                 if key != "examples" and not isinstance(value, list)
             )
-            when = "calibration" if outcome.calibration else "the last round"
+            when = f"round {outcome.best_round}, the best" if outcome.best_round else "the last round"
+            when = "calibration" if outcome.calibration else when
             lines.append(f"{name}, on {metrics['examples']:,} rows after {when}: {numbers}")
+    if outcome.threshold and outcome.classes:
+        lines.append(
+            f"It predicts {quoted(outcome.classes[1])} from a probability of {outcome.threshold['value']:.4g}."
+        )
+    lines += _baselines(outcome)
     for name, prefix in ("Epsilon", ""), ("The generator's own epsilon", "generator_"):
         epsilon, delta, guarantee = (
             outcome.costs.get(prefix + key) for key in ("epsilon", "delta", "guarantee")
@@ -144,3 +153,25 @@ def _summary(outcome: "fl.experiments.Outcome") -> str:
         if outcome.overlap[place]:
             lines.append(f"{outcome.overlap[place]:,} of the test rows also appear {words}.")
     return "\n".join([*lines, *scoring_notes([outcome]), f"The run is in {quoted(outcome.folder)}."])
+
+
+def _baselines(outcome: "fl.experiments.Outcome") -> list[str]:
+    from fedloom.results.joining import KINDS, comparisons
+
+    def said(values: dict[str, Any]) -> str:
+        numbers = ("undefined" if each is None else format(each, ".4g") for each in values.values())
+        return ", ".join(
+            f"{KINDS[kind].lower()} {number}" for kind, number in zip(values, numbers, strict=True)
+        )
+
+    if not outcome.baselines:
+        return []
+    pooled = outcome.baselines["pooled"]
+    metric = next((name for name in pooled["federated"] if not name.endswith("loss")), "loss")
+    cut = ", at a threshold of 0.5" if outcome.threshold else ""
+    lines = [f"Test {metric}{cut}: {said({kind: pooled[kind][metric] for kind in KINDS if kind in pooled})}."]
+    found = comparisons(outcome, metric) if "local" in pooled else []
+    return lines + [
+        f"  {quoted(each.client)}, on {each.rows:,} rows: {said(each.values)}. Gains by joining: {each.answer(metric)}."
+        for each in (found if len(found) <= _MOST_CLIENTS_SHOWN else ())
+    ]

@@ -28,11 +28,16 @@ _PARTITION = """[partition]  # how the rows are partitioned among clients; see f
 type = "IID"
 num_clients = {count}
 # For label skew: type = "Dirichlet", with alpha = 0.1 (strong) to 100 (slight)."""
+_HOLDING_OUT = [
+    '# group = "patient"  # hold out whole patients',
+    '# order = "admitted"  # or the latest rows',
+]
 _OWN_CLIENTS = "# The data has clients of its own. A [partition] table would partition the rows afresh."
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The file to write.")]
 Data = Annotated[str | None, typer.Option(metavar="PATH", help="Your table, folder of images, or store.")]
 _OPTIONS = "label client separator skip header decimal charset sheet drop categorical missing relabel replace"
+_OPTIONS += " positive dates date_format"
 
 
 @with_options(_OPTIONS.split())
@@ -70,6 +75,7 @@ def _tables_for(data: str, folder: Path, options: dict[str, Any]) -> dict[str, s
     lines = [f"{name} = {_as_toml(value)}" for name, value in (keys | table_arguments(options)).items()]
     lines += [f"size = {size}  # every image is stretched to this side"] * (size is not None)
     lines.append("test = 0.2  # a fraction to hold out, or the path of test data")
+    lines += _HOLDING_OUT * (kind == "table")
     partition = _PARTITION.format(count=max(1, min(10, sum(clients.sizes().values()) // 20)))
     return {
         "data": "\n".join(lines),

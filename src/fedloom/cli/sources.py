@@ -53,6 +53,9 @@ READING = {
     "missing": _Option(list[str], "What else marks a missing value in the table."),
     "drop": _Option(list[str], "A table's column to leave out."),
     "keep": _Option(list[str], "A table's column to carry as text beside x and y."),
+    "positive": _Option(list[str], "A label that counts as positive. All others are negative."),
+    "dates": _Option(list[str], "A table's column of dates, to make features of."),
+    "date_format": _Option(str, "How the table writes dates, as in %d/%m/%Y, if that is unclear."),
     "fill": _Option(float, "What stands for a missing number in the table."),
 }
 OPTIONS = READING | {
@@ -61,7 +64,13 @@ OPTIONS = READING | {
     "alpha": _Option(float, "Give the partition Dirichlet label skew.", "table images"),
     "seed": _Option(int, "The seed of the partition.", "table images"),
 }
-_COLUMNS = {"feature": "features", "categorical": "categorical", "drop": "drop", "keep": "keep"}
+_COLUMNS = {
+    "feature": "features",
+    "categorical": "categorical",
+    "drop": "drop",
+    "keep": "keep",
+    "dates": "dates",
+}
 
 
 def with_options(names: Iterable[str]) -> Callable[[_Command], _Command]:

@@ -14,6 +14,8 @@ from fedloom.storage.versioned import check_version
 
 _Data = TypeVar("_Data")
 
+NEWEST = 2
+"""The version of an encoding that has dates, ids for embeddings or several labels."""
 _READERS = {"table": "from_table", "images": "from_image_folder"}
 _KEYS = {
     "table": ("label", "classes", "features", "fills_by_mean", "names", "has_header"),
@@ -31,7 +33,7 @@ def encoding_of(like: object, kind: str) -> Encoding | None:
             f"like must be a federation that {_READERS[kind]} made, a view or saved copy of one, or its "
             ".encoding. Open a saved federation with fl.load first."
         )
-    check_version(encoding.get("version", 1), "The encoding in like=")
+    check_version(encoding.get("version", 1), "The encoding in like=", NEWEST)
     if missing := [key for key in _KEYS[kind] if key not in encoding]:
         raise DataError(f"The encoding in like= has no {quoted(missing[0])}. Save it again, whole.")
     return deepcopy(dict(encoding))
@@ -43,7 +45,8 @@ def check_read_alike(data: object, training: Federation | None) -> None:
         return
     for what, ours, theirs, fix in (
         ("class", data.classes or (), training.classes or (), ", or give it the same classes="),
-        ("column", _features(data), _features(training), ""),
+        ("id", _ids(data), _ids(training), ""),
+        ("column", fills.features_in(data.encoding), fills.features_in(training.encoding), ""),
     ):
         if set(ours).isdisjoint(theirs):
             continue  # They are named in another way, and may well mean the same.
@@ -61,7 +64,11 @@ def as_trained(data: _Data, training: Federation | None) -> _Data | Federation:
     if not isinstance(data, Federation) or training is None or training.encoding is None:
         return data
     filled = fills.filling_of(data.source)
-    if filled is None or not filled.own or _features(data) != _features(training):
+    if (
+        filled is None
+        or not filled.own
+        or fills.features_in(data.encoding) != fills.features_in(training.encoding)
+    ):
         return data
     means = fills.fills_in(training.encoding)
     if means.shape != filled.means.shape or np.array_equal(means, filled.means):
@@ -72,11 +79,6 @@ def as_trained(data: _Data, training: Federation | None) -> _Data | Federation:
     return Federation(source, classes=data.classes, encoding=data.encoding)
 
 
-def _features(federation: Federation) -> list[str]:
-    """What each column of a table's `x` holds."""
-    encoding = federation.encoding or {}
-    return [
-        feature["name"].casefold() + ("" if category is None else f"={category}")
-        for feature in (encoding["features"] if encoding.get("kind") == "table" else ())
-        for category in feature.get("categories", [None])
-    ]
+def _ids(federation: Federation) -> list[str]:
+    embedded = (federation.encoding or {}).get("embed", {})
+    return [f"{name}={value}" for name, values in embedded.items() for value in values]

@@ -13,7 +13,9 @@ from fedloom.data.examples import Array, Examples, copy, count_rows, join
 from fedloom.data.labels import as_classes
 from fedloom.data.source import Ids, SchemaCheck, Source, as_id
 from fedloom.data.splits import GroupSplit, RowSplit, Side, disjoint_parts
-from fedloom.data.views import Cached, Mapped, check_function, lock_of
+from fedloom.data.times import TIME, Period
+from fedloom.data.views import Cached, Mapped, Selected, check_function, lock_of, with_source
+from fedloom.data.windows import Windows, windows_in
 from fedloom.errors import (
     DataError,
     SettingError,
@@ -168,14 +170,21 @@ class Federation(Mapping[str, Examples]):
         seed: int = 0,
         stratify: str | bool | None = None,
         group: str | None = None,
+        *,
+        order: str | None = None,
+        gap: int = 0,
     ) -> tuple["Federation", "Federation"]:
         """`(train, test)`, both with every client. The test side has `test_fraction` of each one's rows.
 
         `stratify` names a column, or is True for `y`, whose classes each give up that fraction. `group` names
         a column, such as a patient's id, whose rows stay on one side, even where several clients have some;
         with it every client is read once, now. Split before you augment: synthetic rows are refused.
+
+        `order` names a column of times, and holds out each client's latest rows, and `gap` rows before them are
+        left out. With no such column, "time" takes the rows as they come. Overlapping windows are split only so or
+        by `group`, and no two on different sides share a row.
         """
-        for name, column in ("stratify", stratify), ("group", group):
+        for name, column in ("stratify", stratify), ("group", group), ("order", order):
             if not isinstance(column, str | bool | None):
                 raise SettingError(f"{name} takes the name of a column, not {type(column).__name__}.")
         rows = RowSplit(
@@ -184,12 +193,77 @@ class Federation(Mapping[str, Examples]):
             "y" if stratify is True else stratify or None,
         )
 
+        if order is None and gap:
+            raise SettingError('gap is for a split by time. Pass order="time" too.')
+        if order is not None and (stratify or group):
+            raise SettingError("order holds out the latest rows, so it goes with neither stratify nor group.")
+        if (
+            order is not None
+            and order.casefold() in fills.features_in(self.encoding)
+            and not self._has_column(order)
+        ):
+            raise SettingError(
+                f"{quoted(order)} is a part of x. To split by it, read the table with time={quoted(order)}, and "
+                'pass order="time".'
+            )
+        windows = windows_in(self.source)
+        if windows and windows.stride < windows.span and not (order or group):
+            raise SettingError(
+                'These windows overlap, so a random split would train on the test rows\' values. Pass order="time".'
+            )
+        if windows and group and group != windows.group:
+            raise SettingError(
+                f"A window may span several {quoted(group)}. Pass group={quoted(group)} to windows too."
+            )
+        series, again = series_of(self) if order or group else (self, lambda side: side)
+
         def split(source: Source) -> tuple[Source, Source]:
+            if order is not None:
+                settings = order, rows.fraction, whole_number("gap", gap, 0), windows.span if windows else 1
+                return Period(source, *settings, test=False), Period(source, *settings, test=True)
             rule = rows if group is None else GroupSplit(source, rows, group)
             return Side(source, rule, test=False), Side(source, rule, test=True)
 
-        train, test = fills.sides(self.source, self.encoding, split)
-        return self._over(*train), self._over(*test)
+        train, test = fills.sides(series.source, self.encoding, split)
+        return again(series._over(*train)), again(series._over(*test))
+
+    def windows(
+        self,
+        length: int,
+        horizon: int = 1,
+        *,
+        stride: int = 1,
+        past_labels: bool = False,
+        order: str = TIME,
+        group: str | None = None,
+        regular: bool = True,
+        inputs: str | Sequence[str] = "x",
+        label: str = "y",
+    ) -> "Federation":
+        """A view of each client's series as windows, which are cut as it is read.
+
+        A row's `x` is `length` rows of the series, and its `y` the `horizon` labels that follow them; with a
+        `horizon` of 0, the label of its last row. Other columns are those of its last row. A window whose labels
+        are NaN is left out.
+
+        Args:
+            stride: Rows from one window's start to the next.
+            past_labels: Add each row's label to `x`, as its last feature, as a forecast usually needs.
+            order: The column of times to sort by. With no column "time", the rows are taken as they come.
+            group: A column that tells a client's several series apart. No window spans two.
+            regular: Whether the rows come at even steps. A window that spans a longer step is then left out.
+            inputs: The columns to cut, in place of `x`. `label` stands for `y`.
+        """
+        if past_labels and not horizon:
+            raise SettingError("With horizon=0, past_labels would put each window's own label into its x.")
+        sizes = (
+            whole_number("length", length),
+            whole_number("horizon", horizon, 0),
+            whole_number("stride", stride),
+        )
+        columns = [inputs] if isinstance(inputs, str) else list(inputs)
+        source = Windows(self.source, *sizes, columns, label, past_labels, order, group, regular)
+        return self._over(source, self.encoding)
 
     def save(self, path: str | PathLike[str], *, reference: bool = False) -> None:
         """Write the clients to a folder that `fedloom.load` opens.
@@ -214,6 +288,9 @@ class Federation(Mapping[str, Examples]):
     def _subset(self, ids: Ids) -> "Federation":
         return self._over(*fills.subset(self.source, self.encoding, ids))
 
+    def _has_column(self, name: str) -> bool:
+        return name in next(filter(count_rows, map(self.source.read, self)), {})
+
     def _known(self, client_id: object) -> str:
         if client_id not in self:
             raise UnknownClientError(f"There is no client {quoted(client_id)} in {self!r}.")
@@ -229,3 +306,15 @@ class Federation(Mapping[str, Examples]):
                 "filter keeps or drops whole clients; to drop rows, use map."
             )
         return bool(verdict)
+
+
+def series_of(clients: Federation) -> tuple[Federation, Callable[[Federation], Federation]]:
+    """The rows beneath any windows, and what makes the same windows of a part of those rows."""
+    if (windows := windows_in(clients.source)) is None:
+        return clients, lambda part: part
+    rows = windows.parent if len(windows.ids) == len(clients) else Selected(windows.parent, Ids(clients))
+
+    def again(part: Federation) -> Federation:
+        return clients._over(with_source(clients.source, windows.parent, part.source), part.encoding)
+
+    return Federation(rows, classes=clients.classes, encoding=clients.encoding), again

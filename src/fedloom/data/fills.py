@@ -1,6 +1,5 @@
 """A table's missing numbers, filled as a client is read, so that each split can take means of its own."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ import numpy as np
 
 from fedloom.data.examples import Array, Examples, count_rows, real_rows
 from fedloom.data.source import Ids, Source
-from fedloom.data.views import Cached, Changed, Selected, Unchanged, View
+from fedloom.data.views import Changed, Selected, Unchanged, View, with_source
 from fedloom.errors import DataError, FedloomError
 
 Encoding: TypeAlias = Mapping[str, Any]
@@ -83,6 +82,15 @@ def fills_in(encoding: Encoding) -> Array:
     return np.array([value for values in each for value in values], np.float64)
 
 
+def features_in(encoding: Encoding | None) -> list[str]:
+    """What each column of a table's `x` holds."""
+    return [
+        feature["name"].casefold() + ("" if part is None else f"={part}")
+        for feature in (encoding["features"] if encoding and encoding.get("kind") == "table" else ())
+        for part in feature.get("categories", [feature.get("date")])
+    ]
+
+
 def with_fills(encoding: Encoding, means: Array | None) -> Encoding:
     """The encoding with these means as its fills. None leaves the gaps open."""
     features, place = [], 0
@@ -103,14 +111,9 @@ def filling_of(source: Source) -> Filled | None:
 
 def rebuilt(source: Source, change: Callable[[Filled], Source]) -> Source:
     """The same views, over a changed filling."""
-    if isinstance(source, Filled):
-        return change(source)
-    assert isinstance(source, View)
-    if isinstance(source, Cached):
-        return Cached(rebuilt(source.parent, change))
-    view = copy.copy(source)
-    view.parent = rebuilt(source.parent, change)
-    return view
+    filled = filling_of(source)
+    assert filled is not None
+    return with_source(source, filled, change(filled))
 
 
 def holds_features(source: Source, beneath: Source | None = None) -> bool:

@@ -8,10 +8,11 @@ import numpy as np
 
 from fedloom.data.examples import Array, Examples, column_of
 from fedloom.data.limits import MAX_CLASSES, at_most
-from fedloom.errors import DataError, SettingError, quoted
+from fedloom.errors import DataError, SettingError, quoted, whole_number
 
 # Fractional labels with more distinct values than this are taken for measurements.
 MOST_FRACTIONAL_CLASSES = 100
+_USUAL_BINS = 10
 _Number = int | float | np.integer | np.floating
 
 
@@ -37,6 +38,29 @@ def classes_of(examples: Examples, name: str, where: str, argument: str = "label
             f"Bin it into a new column, with np.digitize for example, and set {argument} to that."
         )
     return values, codes
+
+
+def strata_of(examples: Examples, name: str, where: str, bins: int | None) -> tuple[list[Any], Array]:
+    """As `classes_of`, which also takes several labels a row, by the rarest; and quantities, by their quantiles."""
+    column = column_of(examples, name, where, "label")
+    if bins is None:
+        try:
+            return classes_of(examples, name, where)
+        except DataError:
+            is_flags = column.ndim == 2 and column.dtype.kind in "biuf" and np.isin(column, (0, 1)).all()
+            if not (is_flags or (column.dtype.kind == "f" and np.isfinite(column).all())):
+                raise
+        if is_flags:
+            # Rows with no label at all are a class of their own.
+            rarity = np.where(column, column.sum(0), np.inf)
+            return _distinct(np.where(column.any(1), rarity.argmin(1), -1), where)
+    count = whole_number("bins", _USUAL_BINS if bins is None else bins, 2, MAX_CLASSES)
+    if column.dtype.kind not in "iuf" or not np.isfinite(column).all():
+        raise DataError(
+            f"{where}: bins are for finite numbers, which {quoted(name)} does not hold throughout."
+        )
+    values = column.reshape(len(column), -1).mean(1)
+    return _distinct(np.searchsorted(np.sort(values), values) * count // len(values), where)
 
 
 def groups_of(examples: Examples, name: str, where: str, argument: str) -> tuple[list[Any], Array]:

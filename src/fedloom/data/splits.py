@@ -95,7 +95,7 @@ class GroupSplit:
         self._held_out: dict[Any, bool] = {}
         ids = sorted(source.ids)  # So that the split does not depend on the order of the clients.
         for turn, position in enumerate(rng(settings.seed, "split groups").permutation(len(ids))):
-            examples = _all_real(source, ids[position])
+            examples = all_real(source, ids[position])
             if count_rows(examples):
                 # The first client rounds to the nearest group; the rest up or down, so that errors cancel.
                 self._place_groups(examples, ids[position], settings, (0.5 + turn * _GOLDEN_RATIO) % 1)
@@ -130,7 +130,7 @@ class GroupSplit:
                 lacking[among] -= fits * share
 
 
-def _all_real(source: Source, client_id: str) -> Examples:
+def all_real(source: Source, client_id: str) -> Examples:
     examples = source.read(client_id)
     if count_real_rows(examples) < count_rows(examples):
         raise DataError(
@@ -150,7 +150,7 @@ class Side(View):
         self._rows_to_check = _ROWS_READ_TWICE if isinstance(split, RowSplit) else 0
 
     def read(self, client_id: str) -> Examples:
-        examples = _all_real(self.parent, client_id)
+        examples = all_real(self.parent, client_id)
         if count_rows(examples) == 0:
             return examples
         if self._rows_to_check > 0:

@@ -21,8 +21,8 @@ class Standardize:
     """A `batch -> batch` function that gives `(x - mean) / std` as float32. A NaN becomes 0: the mean.
 
     `mean` and `std` have one value for each position along `axis`, or a single value if `axis` is None.
-    Make one with `Standardize.fit(clients)`, and give it to `Model` as `preprocess`. An exported network
-    does not hold it, so keep `to_dict()` beside that.
+    Make one with `Standardize.fit(clients)`, and give it to `Model` as `preprocess`; or one of the
+    labels' column, as `target_scale`. `Simulation.save_model` keeps both, and a bare network holds neither.
     """
 
     mean: tuple[float, ...]
@@ -71,10 +71,8 @@ class Standardize:
         if len(values) == 0:
             return {**batch, self.column: values.astype(np.float32)}
         _check_width(values, self.axis, len(self.mean), f"Standardize: {quoted(self.column)}")
-        shape = [1] * values.ndim
-        shape[self.axis or 0] = -1
         # A wide input is centred before it is narrowed, or a large offset would swallow its detail.
-        mean, std = np.array(self.mean).reshape(shape), np.array(self.std).reshape(shape)
+        mean, std = self._beside(values)
         is_far = (np.abs(mean) > _MOST_STDS_IN_FLOAT32 * std).any()
         dtype = np.result_type(values.dtype, np.float64 if is_far else np.float32)
         scaled = values - mean.astype(dtype)
@@ -87,6 +85,24 @@ class Standardize:
                 )
             scaled[np.isnan(values)] = 0
         return {**batch, self.column: scaled.astype(np.float32, copy=False)}
+
+    def scaled(self, values: Array) -> Array:
+        """`(values - mean) / std` in float64, for labels. A NaN stays one."""
+        mean, std = self._beside(values)
+        return np.asarray((values - mean) / std)
+
+    def restored(self, values: Array) -> Array:
+        """The inverse of `scaled`: a network's outputs in the labels' own units."""
+        mean, std = self._beside(values)
+        return np.asarray(values * std + mean)
+
+    def _beside(self, values: Array) -> tuple[Array, Array]:
+        """The means and deviations, in a shape that lines up with the values."""
+        shape = [1] * values.ndim
+        if len(self.mean) > 1:
+            _check_width(values, self.axis, len(self.mean), f"Standardize: {quoted(self.column)}")
+            shape[self.axis or 0] = -1
+        return np.reshape(self.mean, shape), np.reshape(self.std, shape)
 
     def __repr__(self) -> str:
         mean, std = (

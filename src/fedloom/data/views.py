@@ -1,5 +1,6 @@
 """Sources that look at another source, and read it only when they are read."""
 
+import copy as shallow
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -81,6 +82,18 @@ class Cached(Unchanged):
 
 class Changed(View):
     """Each client is made from that client of `parent`, which a copy of the view may have replaced."""
+
+
+def with_source(view: Source, old: Source, new: Source) -> Source:
+    """The same views, over `new` in the place of `old`."""
+    if view is old:
+        return new
+    assert isinstance(view, View)
+    if isinstance(view, Cached):
+        return Cached(with_source(view.parent, old, new))
+    twin = shallow.copy(view)
+    twin.parent = with_source(view.parent, old, new)
+    return twin
 
 
 class Mapped(Changed):

@@ -111,10 +111,12 @@ def _class_shares(engine: Engine, rows: Feed) -> tuple[Array, int]:
         if found.are_ids:
             return target.astype(np.int32, copy=False), outputs
         target = target.astype(np.float32, copy=False)
+        counted = target != engine.labels[0].ignored
+        target = np.where(counted, target, 0)
         if outputs == 1 and (found.kind == "binary" or np.isin(target, (0, 1)).all()):
             target = np.concatenate([1 - target, target], axis=-1)
         if target.shape[-1] > 1 and are_distributions(target):
-            return target, target.shape[-1]
+            return target * counted, target.shape[-1]
     raise ModelError("class_weight needs one class for each row. Use sample_weight for other labels.")
 
 

@@ -8,9 +8,23 @@ from fedloom.engines.model import Model
 from fedloom.errors import FedloomError, ModelError, quoted
 
 
+def chosen(model: Model, outputs: Any, names: Sequence[str] = ()) -> Any:
+    """The output that `model.output` names. `names` are those of outputs that come as a list."""
+    key, is_one = model.output, [head.key for head in model.heads] == [None]
+    if key is None and is_one and isinstance(outputs, Mapping) and "logits" in outputs:
+        key = "logits"
+    if key is None or hasattr(outputs, "shape"):
+        return outputs
+    listed = list(outputs.values() if isinstance(outputs, Mapping) else outputs)
+    keys = list(outputs if isinstance(outputs, Mapping) else getattr(outputs, "_fields", names))
+    if (place := keys.index(key) if key in keys else key) not in range(-len(listed), len(listed)):
+        raise ModelError(f"output={key!r}, but the model's outputs are {keys or list(range(len(listed)))}.")
+    return listed[int(place)]
+
+
 def by_head(model: Model, outputs: Any, names: Sequence[str] = ()) -> list[Any]:
-    """One output for each head. `names` are those of outputs that come as a list."""
-    keys = [head.key for head in model.heads]
+    """One output for each head."""
+    keys, outputs = [head.key for head in model.heads], chosen(model, outputs, names)
     if isinstance(outputs, list | tuple):
         named = names and isinstance(keys[0], str)
         outputs = dict(zip(names if named else range(len(outputs)), outputs, strict=True))
@@ -20,7 +34,7 @@ def by_head(model: Model, outputs: Any, names: Sequence[str] = ()) -> list[Any]:
     if not found.keys() >= set(keys):
         raise ModelError(
             f"the model's outputs are {list(found)}, but target={model.target!r}. "
-            "Give target a column for each output, as a list or a dict."
+            "Give target a column for each output, as a list or a dict, or name the one to use with output=."
         )
     return [found[key] for key in keys]
 

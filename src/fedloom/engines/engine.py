@@ -70,12 +70,14 @@ class Scores(NamedTuple):
     losses: Array | None
     """Each row's weighted loss, summed over its positions. None in prediction."""
     outputs: Array | None
-    """As the network gave them. None in training when the head has no metrics."""
+    """As the network gave them. None in training when no metric needs them."""
     mask: Array | None
     """Which positions count, where some are padding or ignored."""
     counts: Array | None = None
     own_loss: Array | None = None
     """On the first of several heads: for each row, the model's own `compute_loss`, which is reported for their sum."""
+    likelihoods: Array | None = None
+    """`losses` again, where they are known to be the labels' negative log-likelihoods and nothing else."""
 
     def map(self, function: Callable[[Any], Array]) -> "Scores":
         return Scores(*(None if score is None else function(score) for score in self))
@@ -125,6 +127,8 @@ class Labels(NamedTuple):
     """What a position of each class adds to the divisor of that mean, if not 1."""
     masks_nan: bool = False
     """Whether the loss has been seen to leave out labels that are NaN."""
+    threshold: float | None = None
+    """The probability from which metrics take the second of two classes to be predicted."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +199,8 @@ class Engine(ABC):
     """Whether columns of 64 bits are fed whole even to a network whose weights are narrower."""
     may_mask = False
     """Whether the network itself may hide positions from the loss, as under a Keras mask."""
+    predicts_next = False
+    """Whether the network is known to be a causal language model."""
 
     @cached_property
     def float_type(self) -> type[np.floating[Any]]:

@@ -83,7 +83,13 @@ def make_feed(
                 f"{quoted(head.target)} has a label for each of {width} positions, but the model's outputs have "
                 f"shape {shape}. They need an axis of positions and one of values, even for a single value.{AXES}"
             )
-        target = as_target(_column(rows, head.target, "target"), head.target, labels, shape, engine)
+        column = _column(rows, head.target, "target")
+        if head.scale and labels.kind not in ("values", None):
+            raise ModelError(
+                f"target_scale is for quantities, but the loss takes {quoted(head.target)} for classes."
+            )
+        column = head.scale.scaled(column).astype(engine.float_type) if head.scale else column
+        target = as_target(column, head.target, labels, shape, engine)
         if real is not None and head.target in lengths:
             target, mask = _with_padding_ignored(target, real, labels, shape), real
         targets.append(target)

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedloom.data.examples import Array
 from fedloom.engines.engine import ClassAxis, Engine, Feed, Labels, row_specs
+from fedloom.engines.model import Model
 from fedloom.errors import SettingError
 from fedloom.metrics.metric import Kind
 
@@ -25,13 +26,23 @@ class Aligned(NamedTuple):
     are_ids: bool
 
 
-def stated_axis(loss: Any) -> ClassAxis | None:
-    """What the attribute `class_axis` of a loss says, if it has one."""
-    if (axis := getattr(loss, "class_axis", _UNSET)) is _UNSET:
-        return None
-    if axis not in _AXES:
-        raise SettingError(f"The loss's class_axis must be 1, -1 or None, not {axis!r}.")
-    return _AXES[axis]
+def as_stated(labels: Labels, loss: Any, model: Model) -> Labels:
+    """`labels`, with the model's `class_axis` and `ignore`, or else the loss's own attribute `class_axis`."""
+    axis: object = _UNSET if labels.states_axis else getattr(loss, "class_axis", _UNSET)
+    if (axis := model.class_axis or axis) is not _UNSET:
+        if axis not in _AXES:
+            raise SettingError(f"The loss's class_axis must be 1, -1 or None, not {axis!r}.")
+        labels = labels._replace(class_axis=_AXES[axis], states_axis=True)
+    if model.ignore is None or (labels.kind in ("values", "one_hot") and len(model.heads) > 1):
+        return labels
+    if labels.kind in ("values", "one_hot"):
+        raise SettingError(
+            "ignore= needs a cross-entropy that takes class ids or a yes or no, or a loss of your own that leaves "
+            "that label out. With this loss, give such positions a sample_weight of 0."
+        )
+    if labels.ignored not in (None, -100, model.ignore):
+        raise SettingError(f"ignore is {model.ignore}, but the loss ignores {labels.ignored}. Give only one.")
+    return labels._replace(ignored=model.ignore)
 
 
 def align(labels: Labels, target: Array, output: Shape) -> Aligned | None:

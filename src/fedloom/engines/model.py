@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from fedloom.data.examples import Examples
+from fedloom.data.standardize import Standardize
 from fedloom.errors import SettingError, quoted, real_number, whole_number
 from fedloom.metrics import Metric
 from fedloom.metrics.named import as_metrics
@@ -22,6 +23,7 @@ class Head:
     loss: Any
     loss_weight: float
     metrics: tuple[Metric, ...]
+    scale: Standardize | None = None
 
     @property
     def prefix(self) -> str:
@@ -50,6 +52,14 @@ class Model:
         sample_weight: A column that each row's loss is multiplied by.
         loss_weights: What each output's loss is multiplied by.
         head: The name of the layer before which `net.features` cuts the network. None is its last with weights.
+        output: The name or position of the one output to use, among several that the network returns. By
+            default, a Hugging Face model's "logits".
+        class_axis: The axis of the outputs that has the classes: 1, or -1 as in a language model. By default it
+            is where the loss takes them.
+        ignore: The label of positions that count in neither the loss nor the metrics, such as -100 or 255.
+        masks: Columns of a class for each pixel. Every transform moves them with the image, by nearest neighbour.
+        target_scale: `Standardize.fit(clients, "y")`, or a list of them for several targets. The network learns
+            the scaled target. Metrics and predictions are in its own units, and the loss is not.
     """
 
     net: Any
@@ -63,6 +73,11 @@ class Model:
     sample_weight: str | None = None
     loss_weights: Sequence[float] | Mapping[str, float] | None = None
     head: str | None = None
+    output: str | int | None = None
+    class_axis: Literal[1, -1] | None = None
+    ignore: int | None = None
+    masks: Sequence[str] = ()
+    target_scale: Standardize | Sequence[Standardize] | None = None
     heads: tuple[Head, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -85,6 +100,7 @@ class Model:
         if self.loss is not None and self.target is None:
             raise SettingError('A loss needs a target. For an autoencoder, pass target="x".')
         targets = {} if self.loss is None else _keyed(self.target)
+        self._check_labels(list(targets.values()))
         object.__setattr__(self, "heads", tuple(map(self._head, targets.items())))
         names = [head.prefix + metric.name for head in self.heads for metric in head.metrics]
         for name in names:
@@ -118,7 +134,28 @@ class Model:
         if not (isinstance(loss, str) or callable(loss)):
             raise SettingError(f"loss must be a loss object, a name or a function, not {loss!r}.")
         metrics = as_metrics(_listed(metrics))
-        return Head(key, column, loss, real_number("loss_weights", weight), metrics)
+        scale = next((each for each in _listed(self.target_scale or []) if each.column == column), None)
+        return Head(key, column, loss, real_number("loss_weights", weight), metrics, scale)
+
+    def _check_labels(self, targets: list[str]) -> None:
+        if not isinstance(self.output, str | int | None) or (self.output is not None and len(targets) > 1):
+            raise SettingError(
+                f'output must name one of the network\'s outputs, such as "logits", for one target, not '
+                f"{self.output!r}. For several, give target a dict with their names."
+            )
+        if self.class_axis not in (None, 1, -1):
+            raise SettingError(f"class_axis must be 1 or -1, not {self.class_axis!r}.")
+        if self.ignore is not None:
+            object.__setattr__(self, "ignore", whole_number("ignore", self.ignore, -(2**31), 2**31 - 1))
+        object.__setattr__(self, "masks", tuple(_listed(self.masks or [])))
+        if not all(isinstance(name, str) for name in self.masks):
+            raise SettingError(f'masks must list the names of columns, as in ["y"], not {self.masks!r}.')
+        for scale in _listed(self.target_scale or []):
+            if not isinstance(scale, Standardize) or scale.column not in targets:
+                raise SettingError(
+                    "target_scale must be a Standardize of a target's column, as in "
+                    f"fl.Standardize.fit(clients, {quoted((targets or ['y'])[0])}), not {scale!r}."
+                )
 
     def _share(self, argument: str, key: str | int | None, default: Any = None) -> Any:
         """One output's part of an argument that is either common to all or has the form of `target`."""

@@ -1,6 +1,7 @@
 """Losses and metrics, pooled over rows. Training and every kind of evaluation report through here."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import nan
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +17,7 @@ from fedloom.errors import ModelError, SettingError, quoted
 from fedloom.metrics import Metric, Seen
 from fedloom.metrics.areas import Area
 from fedloom.metrics.counted import Counted
+from fedloom.metrics.likelihood import Likelihoods, Perplexity
 from fedloom.metrics.metric import ratio
 
 Term: TypeAlias = int | str
@@ -67,7 +69,8 @@ class Tally:
     def __init__(self, engine: Engine, heads: Sequence[Head] = ()) -> None:
         self.heads = heads or engine.model.heads
         self._sums: dict[Term, tuple[float, float]] = {}
-        self._totals: list[Any] = [None] * len(_metrics(self.heads))
+        self.totals: list[Any] = [None] * len(_metrics(self.heads))
+        """Each metric's merged states."""
 
     def add(self, measures: Measures) -> None:
         for term, (value, count) in measures.sums.items():
@@ -75,12 +78,12 @@ class Tally:
             self._sums[term] = values + value, counts + count
         for index, (metric, state) in enumerate(zip(_metrics(self.heads), measures.states, strict=True)):
             if state is not _MOVED:
-                self._totals[index] = _call(metric, metric.merge, self._totals[index], state)
+                self.totals[index] = _call(metric, metric.merge, self.totals[index], state)
 
     def result(self) -> dict[str, Any]:
         """A flat dict of plain numbers and lists. With no rows, each is NaN."""
         means = {term: values / counts if counts else nan for term, (values, counts) in self._sums.items()}
-        totals = zip(_metrics(self.heads), self._totals, strict=True)
+        totals = zip(_metrics(self.heads), self.totals, strict=True)
         results = (nan if total is None else _call(metric, metric.result, total) for metric, total in totals)
         return _by_name(self.heads, means, results)
 
@@ -128,10 +131,10 @@ def _by_row(
     order: Array | slice,
     lengths: Array,
     scores: Sequence[Scores],
-) -> tuple[dict[Term, tuple[Any, Any]], list[tuple[Metric, Seen]]]:
+) -> tuple[dict[Term, tuple[Any, Any]], list[tuple[Metric, Any]]]:
     """Each term's value and divisor for each row, and what each metric is to see."""
     terms: dict[Term, tuple[Any, Any]] = {}
-    seen = []
+    seen = list[tuple[Metric, Any]]()
     for index, (head, labels, target) in enumerate(zip(heads, engine.labels, targets, strict=True)):
         score = scores[index]
         terms[index] = (
@@ -139,9 +142,13 @@ def _by_row(
             if labels.whole
             else (score.losses, score.counts)
         )
-        if head.metrics:
-            rows = _seen(head, labels, target[order], lengths, score)
-            seen += [(metric, rows) for metric in head.metrics]
+        rows = None
+        for metric in head.metrics:
+            if type(metric) is Perplexity and score.likelihoods is not None and score.counts is not None:
+                seen.append((metric, Likelihoods(score.likelihoods, score.counts, lengths)))
+            else:
+                rows = rows or _seen(head, labels, target[order], lengths, score)
+                seen.append((metric, rows))
     objective = scores[-1].losses if len(scores) > len(heads) else None
     for term, values in ("loss", scores[0].own_loss), ("objective", objective):
         if values is not None:
@@ -181,6 +188,7 @@ def _batch_sums(lengths: Array, by_row: Array) -> Array:
 def _seen(head: Head, labels: Labels, target: Array, lengths: Array, score: Scores) -> Seen:
     outputs, mask, logits = score.outputs, score.mask, labels.logits
     assert outputs is not None
+    outputs = head.scale.restored(outputs) if head.scale else outputs
     given: tuple[Array, Array] | None = target, outputs
     if target.dtype == object:
         assert mask is not None
@@ -194,9 +202,9 @@ def _seen(head: Head, labels: Labels, target: Array, lengths: Array, score: Scor
     if mask is not None and mask.shape != outputs.shape[: mask.ndim]:
         positions = outputs.shape[:-1]
         mask = mask.reshape(positions) if mask.size == np.prod(positions) else None
-    # Under the user's own loss, a label may be NaN or the ignored id. A position with no other does not count.
-    is_own = labels.kind is None or labels.as_given
-    if is_own and (missing := (target != target) | (target == labels.ignored)).any():
+    # Here a label may be NaN or the ignored id. A position with no other does not count.
+    may_lack = labels.kind is None or labels.as_given or (kind == "binary" and labels.ignored is not None)
+    if may_lack and (missing := (target != target) | (target == labels.ignored)).any():
         kept = ~missing if found.are_ids else ~missing.all(-1)
         if mask is not None and mask.ndim <= kept.ndim:
             kept &= mask.reshape(mask.shape + (1,) * (kept.ndim - mask.ndim))
@@ -205,7 +213,8 @@ def _seen(head: Head, labels: Labels, target: Array, lengths: Array, score: Scor
         target = target.argmax(-1) if kind == "classes" else target.astype(np.result_type(target, np.float32))
     elif labels.kind is not None:
         target = target.astype(np.int32, copy=False)
-    return Seen(target, outputs, mask, lengths, kind, logits, given=given, knows_axis=found.axis is not None)
+    seen = Seen(target, outputs, mask, lengths, kind, logits, given=given, knows_axis=found.axis is not None)
+    return seen if labels.threshold is None else replace(seen, threshold=labels.threshold)
 
 
 def _metrics(heads: Sequence[Head]) -> list[Metric]:

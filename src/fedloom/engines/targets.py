@@ -7,7 +7,10 @@ from fedloom.engines.engine import Engine, Labels
 from fedloom.engines.layout import Shape, align, are_distributions, from_classes_last, id_axes, same_values
 from fedloom.errors import DataError, ModelError, quoted
 
-AXES = " For torch's losses over classes, a sequence's outputs are (rows, classes, positions)."
+AXES = (
+    " For torch's losses over classes, a sequence's outputs are (rows, classes, positions). If the classes come "
+    "last, pass class_axis=-1 to fl.Model."
+)
 
 
 def as_target(column: Array, name: str, labels: Labels, output: Shape, engine: Engine) -> Array:
@@ -76,10 +79,19 @@ def _checked(column: Array, name: str, labels: Labels, output: Shape, engine: En
             f"{name} has rows of shape {row}, but the model's outputs have {output}. Give both the same order "
             "of axes."
         )
-    if labels.kind in ("binary", "one_hot") and (outside := values[(values < 0) | (values > 1)]).size:
+    counted = values
+    if labels.kind == "binary" and labels.ignored is not None:
+        counted = values[values != labels.ignored]
+        if values.shape[-1] > 1:
+            raise ModelError(
+                f"ignore= needs one label a position, and {name} has {values.shape[-1]}. Write a loss of your own "
+                "that leaves that label out."
+            )
+    if labels.kind in ("binary", "one_hot") and (outside := counted[(counted < 0) | (counted > 1)]).size:
         raise DataError(
             f"{name} has the label {outside[0]:g}, but this loss needs labels from 0 to 1. Recode the labels; "
-            "for more than two classes, use one output a class and a loss that takes class ids."
+            "for more than two classes, use one output a class and a loss that takes class ids. If it marks "
+            "positions to leave out, pass it as ignore= to fl.Model."
         )
     return from_classes_last(values, output, found.axis)
 
@@ -93,6 +105,7 @@ def _class_ids(column: Array, name: str, classes: int, ignored: int | None) -> A
     if wrong.any():
         raise DataError(
             f"{name} has the label {column[wrong][0]}, but the model's {classes} outputs stand for the classes "
-            f"0 to {classes - 1}. Number the classes from 0, and give the last layer one unit for each."
+            f"0 to {classes - 1}. Number the classes from 0, and give the last layer one unit for each. If it "
+            "marks positions to leave out, pass it as ignore= to fl.Model."
         )
     return column.astype(np.int32, copy=False)

@@ -1,10 +1,11 @@
 """What a federated run is to be judged against: all rows in one place, and each client by itself."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from fedloom.algorithms import Algorithm
 from fedloom.augment.pipeline import Pipeline, schedule
@@ -24,6 +25,9 @@ from fedloom.training.schedule import Schedules
 from fedloom.training.state import State
 from fedloom.training.trainer import Trainer
 from fedloom.trees import Tree
+
+Choose: TypeAlias = Callable[[str | None, Iterator[Tree]], Tree]
+"""Picks among a baseline's weights after each round. It is told the client, or None for the central model."""
 
 _SCHEDULED = ("batch_size", "epochs", "steps", "rate_scale", "shuffle")
 
@@ -71,6 +75,28 @@ def baselines(
         start: The state that the run began from, if that was not `sim.init()`.
         unseen: As in `evaluate_clients`.
     """
+    trained, budget = trained_baselines(sim, run, ("central", "local"), local_rounds, start)
+    assert sim.clients is not None
+    test, start = as_trained(test, sim.clients), start or sim.init()
+    clients = test if isinstance(test, Federation) else sim.clients
+    held = classes_held(sim, clients, [sim.clients]) if unseen else None
+    pooled, tables = {}, {}
+    for kind, models in {"federated": Models.of(sim, run.state), **trained}.items():
+        tables[kind] = client_table(models, clients, test, held, tally := Tally(sim.binding.engine))
+        pooled[kind] = tally.result()
+    central = State(len(run.history), trained["central"].shared, start.server, start.aggregator, start.memory)
+    return Baselines(pooled, tables, central, budget)
+
+
+def trained_baselines(
+    sim: Trainer,
+    run: Any,
+    kinds: Collection[str],
+    local_rounds: int | None = None,
+    start: State | None = None,
+    choose: Choose | None = None,
+) -> tuple[dict[str, Models], dict[str, str]]:
+    """Those of "central" and "local" that are asked for, and the budgets in words. Local ones train when used."""
     population = sim.clients
     if population is None:
         raise SettingError("Baselines train on the simulation's clients, and this one has none.")
@@ -79,49 +105,43 @@ def baselines(
             "Baselines take their budget from a run that has trained. Pass what sim.run(...) gives."
         )
     rounds, start = [record["round"] - 1 for record in run.history], start or sim.init()
+    sim.engine_of(start)
     visits, rows, steps = (
         sum(each[key] for each in run.history) for key in ("clients", "processed", "steps")
     )
     if local_rounds is None:
         local_rounds = math.ceil(visits / len(population))
-    local_rounds = whole_number("local_rounds", local_rounds)
-    test = as_trained(test, population)
-    engine, clients = sim.engine_of(start), test if isinstance(test, Federation) else population
-    held = classes_held(sim, clients, [population]) if unseen else None
-    pooled, tables = {}, {}
-
-    def judge(kind: str, models: Models) -> None:
-        tables[kind] = client_table(models, clients, test, held, tally := Tally(engine))
-        pooled[kind] = tally.result()
-
-    judge("federated", Models.of(sim, run.state))
-
+    local_rounds, pick = whole_number("local_rounds", local_rounds), choose or _last
     usual = sim.settings() | ({"batch_size": None} if sim.algorithm.full_batch else {})
-    # Spread over the run, so that they meet its whole schedule of rates.
-    spread = [rounds[index * len(rounds) // local_rounds] for index in range(local_rounds)]
-    local = partial(trained_on, sim, population, "the simulation", _alone(sim, start, usual, spread))
-    judge("local", Models(sim, start.weights, local))
+    found, budget = {}, {"federated": f"{len(rounds):,} rounds, with {steps:,} steps on {rows:,} rows in all"}
+    if "central" in kinds:
+        everything = population.pooled()
+        settings = _central_settings(usual, count_rows(everything), rows / len(rounds), rows / steps)
+        found["central"] = Models(
+            sim, pick(None, _alone(sim, start, settings, rounds)("central", everything))
+        )
+        budget["central"] = (
+            f"{len(rounds):,} rounds of {settings['steps']:,} steps on up to {settings['batch_size']:,} rows"
+        )
+    if "local" in kinds:
+        # Spread over the run, so that they meet its whole schedule of rates.
+        spread = [rounds[index * len(rounds) // local_rounds] for index in range(local_rounds)]
+        train = _alone(sim, start, usual, spread)
+        local = partial(
+            trained_on, sim, population, "the simulation", lambda who, own: pick(who, train(who, own))
+        )
+        found["local"] = Models(sim, start.weights, local)
+        budget["local"] = f"{local_rounds:,} round{'s' * (local_rounds != 1)} for each client, by itself"
+    return found, budget
 
-    everything = population.pooled()
-    settings = _central_settings(usual, count_rows(everything), rows / len(rounds), rows / steps)
-    weights = _alone(sim, start, settings, rounds)("central", everything)
-    judge("central", Models(sim, weights))
-    budget = {
-        "federated": f"{len(rounds):,} rounds, with {steps:,} steps on {rows:,} rows in all",
-        "central": f"{len(rounds):,} rounds of {settings['steps']:,} steps on up to {settings['batch_size']:,} rows",
-        "local": f"{local_rounds:,} round{'s' * (local_rounds != 1)} for each client, by itself",
-    }
-    return Baselines(
-        {kind: pooled[kind] for kind in budget},
-        {kind: tables[kind] for kind in budget},
-        State(len(rounds), weights, start.server, start.aggregator, start.memory),
-        budget,
-    )
+
+def _last(client_id: str | None, weights: Iterator[Tree]) -> Tree:
+    return deque(weights, maxlen=1)[0]
 
 
 def _alone(
     sim: Trainer, start: State, settings: dict[str, Any], rounds: list[int]
-) -> Callable[[str, Examples], Tree]:
+) -> Callable[[str, Examples], Iterator[Tree]]:
     """Rounds with no server, on the simulation's own engine and so on its compiled programs."""
     optimizer = sim.algorithm.client_optimizer
     # With no server, there is nothing for FedProx's term to hold a model near.
@@ -131,12 +151,12 @@ def _alone(
     pipeline = Pipeline.of(sim.model, _transforms(settings["augment"]), sim.seed)
     loader = Loader(sim.binding, pipeline, schedules, sim.seed)
 
-    def train(name: str, rows: Examples) -> Tree:
+    def train(name: str, rows: Examples) -> Iterator[Tree]:
         loader.meet(name, rows)
         weights, own = start.weights, schedules.of(name)
         for round in rounds:
             weights = weights | train_alone(loader.of_rows(name, rows, round, own), weights, algorithm)
-        return weights
+            yield weights
 
     return train
 

@@ -1,6 +1,7 @@
 """Evaluation and prediction over all rows together."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from fedloom.engines.tally import Tally
 from fedloom.errors import DataError, FedloomError, ModelError, SettingError
 from fedloom.evaluation.models import Models
 from fedloom.evaluation.scoring import Batch, Task, over_batches, pieces_of, pool
+from fedloom.metrics.curves import Curve, Ranking
 from fedloom.training.state import State
 from fedloom.training.trainer import Trainer
 from fedloom.trees import Tree
@@ -48,6 +50,19 @@ def evaluate(
 
 def pooled_scores(models: Models, data: Federation | Examples, heads: Sequence[Head] = ()) -> dict[str, Any]:
     """What `evaluate` gives. `heads` stand in for the model's own, to measure with other metrics."""
+    tally, examples = tallied(models, data, heads)
+    return tally.result() | {"examples": examples}
+
+
+def curves_of(sim: Trainer, state: State, data: Federation | Examples) -> list[Curve]:
+    """Of a model with one target and two classes."""
+    ranking = Ranking("threshold", "pr_auc", "binary")
+    tally, _ = tallied(Models.of(sim, state), data, [replace(sim.model.heads[0], metrics=(ranking,))])
+    return ranking.curves(tally.totals[0])
+
+
+def tallied(models: Models, data: Federation | Examples, heads: Sequence[Head]) -> tuple[Tally, int]:
+    """The tally of all real rows, and their number."""
     sim, trained = models.sim, models.trained if models.own else None
     data, tally = as_trained(data, sim.clients), Tally(sim.binding.engine, heads)
     if isinstance(data, Federation):
@@ -56,7 +71,7 @@ def pooled_scores(models: Models, data: Federation | Examples, heads: Sequence[H
         examples = pool(sim, models.tasks(data, trained), tally) // (len(trained) if trained else 1)
     if not examples and trained is None:
         raise DataError("The data has no real rows to evaluate on.")
-    return tally.result() | {"examples": examples}
+    return tally, examples
 
 
 def predict(self: Trainer, state: State, data: Federation | Examples) -> Any:
@@ -77,7 +92,9 @@ def predict(self: Trainer, state: State, data: Federation | Examples) -> Any:
 
     def outputs(weights: Tree, batch: Batch, seed: int) -> tuple[Any, Array | None]:
         if self.model.heads:
-            return [head.outputs for head in engine.evaluate(weights, batch.rows, seed)], batch.rows.real
+            found: list[Any] = [each.outputs for each in engine.evaluate(weights, batch.rows, seed)]
+            heads = zip(self.model.heads, found, strict=True)
+            return [head.scale.restored(own) if head.scale else own for head, own in heads], batch.rows.real
         try:
             return engine.apply(_network_outputs, weights, batch.rows, seed), batch.rows.real
         except FedloomError as error:

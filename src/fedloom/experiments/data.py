@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fedloom import seeds
 from fedloom.data import fills
 from fedloom.data.examples import Array, Examples, as_examples, column_of, count_rows, real_rows
-from fedloom.data.federation import Federation
+from fedloom.data.federation import Federation, series_of
 from fedloom.data.standardize import Standardize
+from fedloom.data.times import TIME
+from fedloom.data.windows import overlap_in, windows_in
 from fedloom.errors import DataError, SettingError, quoted
 from fedloom.experiments.pool import Pool
 from fedloom.partition import Partitioner
@@ -25,6 +27,17 @@ Part: TypeAlias = Data | float | None
 
 _CACHED_BYTES = 2**30
 _MOST_CLASSES = 10_000
+
+
+class Apart(NamedTuple):
+    """What keeps held-out rows apart from training rows, as `split_examples` takes it."""
+
+    group: str | None = None
+    order: str | None = None
+    gap: int = 0
+
+
+_AT_RANDOM = Apart()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +55,7 @@ class Task:
     @cached_property
     def classes(self) -> tuple[str, ...] | None:
         """The names of the classes in `y`. None if it holds floats, which are taken for quantities."""
-        if self.rows.classes is not None or next(self._column("y")).dtype.kind == "f":
+        if self.labels or self.rows.classes is not None or next(self._column("y")).dtype.kind == "f":
             return self.rows.classes
         labels = np.unique(np.concatenate([np.unique(column) for column in self._column("y")]))
         if labels.dtype.kind not in "biu" or labels[0] < 0 or labels[-1] >= _MOST_CLASSES:
@@ -50,6 +63,13 @@ class Task:
                 f'"y" runs from {labels[0]} to {labels[-1]}. Number the classes from 0, or make quantities floats.'
             )
         return tuple(map(str, range(max(2, int(labels[-1]) + 1))))
+
+    @cached_property
+    def labels(self) -> tuple[str, ...] | None:
+        """The names of a table's label columns, if it has several."""
+        names = (self.rows.encoding or {}).get("label")
+        is_whole = isinstance(names, list) and next(self._column("y")).shape[1:] == (len(names),)
+        return tuple(names or ()) if is_whole else None
 
     @cached_property
     def outputs(self) -> int:
@@ -107,13 +127,19 @@ class SplitCache:
         *,
         private: bool,
         test_seed: int | None = None,
+        apart: Apart = _AT_RANDOM,
     ) -> tuple[Split, Federation]:
-        key = seed, test_seed, [repr(part) if isinstance(part, numbers.Real) else id(part) for part in parts]
+        key = (
+            seed,
+            test_seed,
+            apart,
+            [repr(part) if isinstance(part, numbers.Real) else id(part) for part in parts],
+        )
         if key != self._key:
             self._key, self._kept = key, {}
         kept = self._kept.get(private)
         if kept is None or kept[1] != partition:
-            cut = kept[0] if kept else split(*parts, seed, self._generators, private, test_seed)
+            cut = kept[0] if kept else split(*parts, seed, self._generators, private, test_seed, apart)
             self._kept[private] = kept = cut, partition, cut.partitioned(partition)
         return kept[0], kept[2]
 
@@ -127,12 +153,13 @@ def split(
     folder: Path | None,
     private: bool = False,
     test_seed: int | None = None,
+    apart: Apart = _AT_RANDOM,
 ) -> Split:
     """Cut the parts. A table's gaps get the training rows' means, unless the user gave a constant.
 
     If `private` they get the pool's means; with no pool they stay NaN, and the encoding's fills are None.
     """
-    rest = as_federation(train)
+    windows, (rest, again) = windows_in((whole := as_federation(train)).source), series_of(whole)
     parts: dict[str, Any] = {"test": test, "validation": validation, "pool": pool}
     encoding = rest.encoding or {}
     if learns_fills := encoding.get("kind") == "table" and (encoding["fills_by_mean"] or has_open_gaps(rest)):
@@ -144,12 +171,25 @@ def split(
     is_small = total * sum(column[:1].nbytes for column in first.values()) < _CACHED_BYTES
     rest = rest.cache() if is_small else rest
 
-    left = float(total)
+    if apart.group is None and apart.order is None:
+        # At random, a test window's values would be in its neighbours, in training.
+        if windows:
+            apart = apart._replace(order=windows.order)
+        elif overlap := overlap_in(first):
+            apart = Apart(None, TIME, max(apart.gap, overlap))
+    stratify = has_classes and apart.order is None
+
+    left, were_cut = float(total), list[str]()
     for name, part in parts.items():
         if isinstance(part, numbers.Real):
             count = _count(name, part, total, left)
             own = test_seed if name == "test" and test_seed is not None else seed
-            rest, cut = rest.split_examples(count / left, seeds.integer(own, f"split/{name}"), has_classes)
+            draws = seeds.integer(own, f"split/{name}")
+            sides = again(rest).split_examples(
+                count / left, draws, stratify, apart.group, order=apart.order, gap=apart.gap
+            )
+            rest, cut = (series_of(side)[0] for side in sides)
+            were_cut.append(name)
             rest, parts[name] = (rest.cache(), cut.cache()) if is_small else (rest, cut)
             left -= count
         elif part is not None and not isinstance(part, Federation):
@@ -163,6 +203,7 @@ def split(
             encoding = fills.with_fills(encoding, None)
         rest, *held_out = filled([rest, *parts.values()], means, encoding)
         parts = dict(zip(parts, held_out, strict=True))
+    rest, parts = again(rest), parts | {name: again(parts[name]) for name in were_cut}
     for name, part in parts.items():
         # Rows with no clients of their own are one client, and a pool has none.
         if isinstance(part, Federation) and (name == "pool" or len(part) == 1):

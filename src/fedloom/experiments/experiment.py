@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedloom.aggregate.privacy import noise_in
 from fedloom.algorithms import Algorithm
@@ -16,16 +16,16 @@ from fedloom.data.federation import Federation
 from fedloom.data.fills import holds_features
 from fedloom.data.standardize import Standardize
 from fedloom.engines.model import Model
-from fedloom.errors import DataError, SettingError, name_of, quoted, whole_number
-from fedloom.experiments import calibration, findings
-from fedloom.experiments.data import Data, Part, SplitCache, Task
+from fedloom.errors import DataError, SettingError, name_of, quoted, warn, whole_number
+from fedloom.evaluation.models import Models
+from fedloom.experiments import calibration, findings, joining, threshold
+from fedloom.experiments.data import Apart, Data, Part, SplitCache, Task
 from fedloom.experiments.messages import call, unknown
 from fedloom.experiments.pool import Pool, steps_from, takes_clients
-from fedloom.experiments.predictor import export
 from fedloom.experiments.privacy import PrivateScaling, is_protected
+from fedloom.experiments.threshold import Threshold
 from fedloom.partition import Partitioner
 from fedloom.results import outcome
-from fedloom.results.documents import check_ours
 from fedloom.results.generated import write_generated
 from fedloom.results.outcome import (
     RESULT,
@@ -35,13 +35,17 @@ from fedloom.results.outcome import (
     write_outcome,
 )
 from fedloom.runs import RunFolder, comparing, manifest
+from fedloom.runs.documents import check_ours
 from fedloom.runs.fingerprints import digest_of
 from fedloom.runs.history import Run, plain
+from fedloom.runs.model_folder import write_model
+from fedloom.runs.running import goal_of
 from fedloom.runs.states import load_state, save_state
 from fedloom.simulation import Simulation
 from fedloom.training.memory import Memory
 
 _SET_HERE = {"augment", "seed", "validation", "test", "out", "note", "progress", "start", "state"}
+_STOPPING = ("minimize", "maximize", "patience")
 TRAINING_KEYS = {
     name: parameter
     for function in (Simulation, Simulation.run)
@@ -61,14 +65,23 @@ class Experiment:
         test: Rows of its own; or a fraction or a count of `train`, which is held out, class by class.
         validation: Likewise.
         pool: Likewise: public rows, which `augment` may use and no client holds.
+        group: A column, such as a patient's id, whose rows are held out together.
+        order: A column of times. Each client's latest rows are then the test rows, and those before them the
+            validation rows. Overlapping windows are always split by time, or by `group`.
+        gap: Rows to leave out before each of those parts.
         partition: Divides the rows that remain among clients. Without it, `train`'s own clients stay.
         augment: A list of steps, or a function that gives one, of the `Pool`, or of the `Pool` and the
             training clients. A generator that it trains is trained once, and kept with the results.
         calibrate: True, or arguments of `fl.algorithms.calibrate`, to apply CCVR after the last round. The
             result and the export are then the calibrated model's.
+        threshold: For two classes, the probability from which the second is predicted. "f1" and
+            "balanced_accuracy" choose the best on the validation data, and `{"recall": 0.9}` or
+            `{"precision": 0.9}` the best that reaches that. The final metrics and the export use it.
+        baselines: "local", "central" or both, to train on the run's budget and score on its test rows.
         seed: Fixes the held-out rows, the pool, the partition and the run.
         test_seed: Fixes the test rows in place of `seed`, so that all of a study's seeds hold out the same.
         training: Other arguments of `Simulation` and `Simulation.run`, such as `batch_size` and `device`.
+            With `patience`, `minimize` or `maximize`, the result and the export are the best round's.
         file: The experiment file's path and tables, to be recorded with the result.
     """
 
@@ -80,11 +93,16 @@ class Experiment:
     test: Part = field(default=0.2, repr=False)
     validation: Part = field(default=None, repr=False)
     pool: Part = field(default=None, repr=False)
+    group: str | None = None
+    order: str | None = None
+    gap: int = 0
     partition: Partitioner | None = None
     augment: (
         Sequence[Step] | Callable[[Pool], Sequence[Step]] | Callable[[Pool, Federation], Sequence[Step]]
     ) = ()
     calibrate: bool | Mapping[str, Any] | None = None
+    threshold: Threshold = None
+    baselines: Sequence[Literal["local", "central"]] = ()
     seed: int = 0
     test_seed: int | None = None
     training: Mapping[str, Any] = field(default_factory=dict)
@@ -100,6 +118,7 @@ class Experiment:
                 "An experiment needs test data. Give some, or a fraction to hold out: test=0.2."
             )
         calibration.settings_of(self.calibrate)
+        _ending(self)
         if callable(self.augment):
             takes_clients(self.augment)
         for name in self.training:
@@ -138,6 +157,7 @@ class Experiment:
         holds_means = (
             not isinstance(self.model, Model)
             or isinstance(self.model.preprocess, Standardize)
+            or self.model.target_scale
             or (trial.paired[0].encoding or {}).get("fills_by_mean")
         )
         if noise_in(self.algorithm.aggregator) and trial.scaling is None and holds_means:
@@ -145,20 +165,48 @@ class Experiment:
                 f"The run in {quoted(folder)} was scaled by its clients' exact means, which an export would give "
                 "away. Run the experiment into a new folder, or take the network alone with Simulation.export."
             )
-        state = RunFolder(folder / TRAINING).state()
+        found, training = read_outcome(folder), RunFolder(folder / TRAINING)
+        state = (found.best_round and training.best()) or training.state()
+        if (found.ending or {}).get("threshold") != threshold.declared(self.threshold):
+            raise DataError(
+                f"{quoted(folder)} holds a result for another threshold. Run the experiment first."
+            )
         if not calibration.is_kept(folder, calibration.declared(self.calibrate, self.model)):
             raise DataError(
                 f"{quoted(folder)} holds no model that is calibrated as this one is. Run the experiment first."
             )
-        if read_outcome(folder).calibration is not None:
+        if found.calibration is not None:
             state = state.with_weights(load_state(folder / calibration.NAME).weights)
+        sim = trial.simulation
+        if Models.of(sim, state).trained is not None:
+            raise SettingError(
+                "Each client has layers of its own, and the server's copies of them were never trained. "
+                "Use Simulation.save_model(state, folder, client_id)."
+            )
+        if sim.algorithm.is_personal:
+            warn(
+                "This is the server's model. For a client's own, use Simulation.save_model(state, folder, client_id)."
+            )
         is_mapped = isinstance(self.train, Federation) and not holds_features(self.train.source)
-        export(trial.simulation, state, Path(to).expanduser(), is_mapped)
+        cut = (found.threshold or {}).get("value")
+        write_model(sim, sim.export(state), to, cut, is_mapped=is_mapped, public_fills=True)
+
+
+def _ending(experiment: Experiment) -> dict[str, Any]:
+    """What is asked for after the last round, but for calibration."""
+    asked = {
+        "best": any(experiment.training.get(key) is not None for key in _STOPPING) or None,
+        "threshold": threshold.declared(experiment.threshold),
+        "baselines": joining.declared(experiment.baselines) or None,
+    }
+    return {key: value for key, value in asked.items() if value is not None}
 
 
 def is_finished(experiment: Experiment, folder: Path) -> bool:
     """Whether the folder has this experiment's result. A run that only ends otherwise is not trained again."""
     if not outcome.is_finished(folder, experiment.rounds, experiment.training.get("patience")):
+        return False
+    if (read_outcome(folder).ending or {}) != _ending(experiment):
         return False
     return calibration.is_kept(folder, calibration.declared(experiment.calibrate, experiment.model))
 
@@ -169,7 +217,10 @@ class Trial:
     def __init__(self, experiment: Experiment, seed: int, folder: Path, splits: SplitCache) -> None:
         self.experiment, self.folder = experiment, folder
         parts = experiment.train, experiment.test, experiment.validation, experiment.pool
-        get = partial(splits.get, parts, experiment.partition, seed, test_seed=experiment.test_seed)
+        apart = Apart(experiment.group, experiment.order, experiment.gap)
+        get = partial(
+            splits.get, parts, experiment.partition, seed, test_seed=experiment.test_seed, apart=apart
+        )
         split, clients = get(private=False)
         self.paired = clients, split.test
         """The clients and the test data as an arm with no privacy has them, whatever fills this one's gaps."""
@@ -185,7 +236,11 @@ class Trial:
         if not isinstance(model, Model):
             model = call(f"model: {name_of(model)}(task)", model, split.task)
         if self.scaling is not None:
-            self.scaling.check(model.preprocess, experiment.train, clients, self.paired[0])
+            for name, fitted in (
+                ("preprocess", model.preprocess),
+                *(("target_scale", h.scale) for h in model.heads),
+            ):
+                self.scaling.check(name, fitted, experiment.train, clients, self.paired[0])
             algorithm = self.scaling.charged()
         if callable(steps):
 
@@ -213,6 +268,10 @@ class Trial:
             is_finished(self.experiment, self.folder),
             calibration.settings_of(self.experiment.calibrate),
         )
+        if not finished:
+            simulation.init()
+            threshold.check(self.experiment.threshold, simulation, self.split.validation)
+            joining.check(self.experiment.baselines, simulation, self.split.test)
         if settings is not None and not finished:
             calibration.calibrated(simulation, simulation.init(), settings)
         if manifest.read(out) is None:
@@ -260,18 +319,37 @@ class Trial:
         return read_outcome(self.folder)
 
     def _findings(self, run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
-        simulation, experiment = self.simulation, self.experiment
-        if (settings := calibration.settings_of(experiment.calibrate)) is None:
-            return findings.of_run(simulation, self.split, run, self.paired)
-        state, costs = calibration.calibrated(simulation, run.state, settings)
-        save_state(
-            replace(state, server={}, aggregator={}, memory=Memory({})), self.folder / calibration.NAME
-        )
-        result, clients = findings.of_run(simulation, self.split, replace(run, state=state), self.paired)
+        simulation, experiment, split = self.simulation, self.experiment, self.split
+        ending, costs, more = _ending(experiment), dict[str, int](), dict[str, Any]()
+        if "best" in ending and run.best:
+            more["best_round"], run = run.best.round, replace(run, state=run.best)
+        if (settings := calibration.settings_of(experiment.calibrate)) is not None:
+            state, costs = calibration.calibrated(simulation, run.state, settings)
+            save_state(
+                replace(state, server={}, aggregator={}, memory=Memory({})), self.folder / calibration.NAME
+            )
+            run = replace(run, state=state)
+
+        cut = threshold.choose(experiment.threshold, simulation, run.state, split.validation)
+        with threshold.deciding_at(simulation, cut):
+            result, clients = findings.of_run(simulation, split, run, self.paired)
+            before = {name: result[name] for name in ("test", "validation")}
+            for name in before if settings is not None or cut is not None else ():
+                if self._options.get(name) is not None:
+                    result[name] = plain(simulation.evaluate(run.state, self._options[name]))
         result["costs"] |= costs
-        result["calibration"] = {"settings": calibration.declared(experiment.calibrate, experiment.model)}
-        for name in "test", "validation":
-            result["calibration"][name] = result[name]
-            if self._options.get(name) is not None:
-                result[name] = plain(simulation.evaluate(state, self._options[name]))
-        return result, clients
+        if settings is not None:
+            more["calibration"] = {
+                "settings": calibration.declared(experiment.calibrate, experiment.model)
+            } | before
+        if cut is not None:
+            more["threshold"] = {"value": cut}
+        if kinds := ending.get("baselines"):
+            minimize, maximize, patience = map(self._options.get, _STOPPING)
+            every = self._options.get("evaluate_every", 1)
+            goal = goal_of(minimize, maximize, patience, every, True) if "best" in ending else None
+            test = findings.client_tests(simulation, split.test)[0]
+            more["baselines"], clients["baselines"] = joining.compare(
+                simulation, run, kinds, test, goal, split.validation
+            )
+        return result | more | ({"ending": ending} if ending else {}), clients

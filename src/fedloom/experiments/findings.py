@@ -14,22 +14,24 @@ from fedloom.aggregate.privacy import noise_in
 from fedloom.augment import Share, apply
 from fedloom.augment.pipeline import schedule
 from fedloom.data.describe import Description
-from fedloom.data.examples import SYNTHETIC, Array, count_rows
+from fedloom.data.examples import SYNTHETIC, Array, count_real_rows, count_rows
 from fedloom.data.federation import Federation
 from fedloom.errors import DataError, ModelError
 from fedloom.evaluation.models import Models
-from fedloom.evaluation.pooled import pooled_scores
+from fedloom.evaluation.pooled import tallied
 from fedloom.experiments.data import Data, Split, rows_by_client
 from fedloom.metrics.counted import ConfusionMatrix
+from fedloom.metrics.curves import Ranking
 from fedloom.partition import Like
 from fedloom.readers.memory import from_arrays
 from fedloom.runs.fingerprints import digest, digest_of
 from fedloom.runs.history import Run
+from fedloom.runs.model_folder import class_names
 from fedloom.simulation import Simulation
 from fedloom.training.state import State
 
 _SAMPLES = 24
-_MOST_CLASSES = 1000
+_MOST_CLASSES, _MOST_CURVES = 1000, 12
 _ROWS_AT_ONCE = 1024
 _PRIVACY = ("epsilon", "delta", "guarantee")
 
@@ -40,27 +42,23 @@ def of_run(
     """Most of `result.json`, and `clients.json`."""
     classes = class_names(simulation)
     counted = _counted(simulation, classes)
-    test, client_tests = split.test, None
-    if isinstance(test, Federation):
-        client_tests = "own"
-    elif counted.labels and classes:
-        like = Like(_clients(simulation), label=simulation.model.heads[0].target)
-        test, client_tests = from_arrays(test, like, simulation.seed), "like"
+    test, kind_of_tests = client_tests(simulation, split.test, counted)
+    record = run.history[run.state.round - 1]
     parts = {"test": split.test, "validation": split.validation, "pool": split.pool_rows}
     sizes = {f"{key}_rows": sum(map(count_rows, rows_by_client(parts[key], real=True))) for key in parts}
     result = {
         "seed": simulation.seed,
         "device": simulation.device,
-        "test": _after("test_", run.history[-1]),
-        "validation": _after("validation_", run.history[-1]),
+        "test": _after("test_", record),
+        "validation": _after("validation_", record),
         "classes": classes,
-        "confusion_matrix": _confusion_matrix(simulation, run.state, split.test, classes),
+        **_by_class(simulation, run.state, split.test, classes),
         "data": {
             "clients": counted.clients,
             "rows": counted.rows,
             **sizes,
             "skew": counted.skew if classes else None,
-            "client_tests": client_tests,
+            "client_tests": kind_of_tests,
             **_scored_by(simulation, run.state, split.test),
         },
         "overlap": _overlap(simulation, split),
@@ -77,6 +75,19 @@ def of_run(
     }
 
 
+def client_tests(
+    simulation: Simulation, test: Data, counted: Description | None = None
+) -> tuple[Data, str | None]:
+    """The test rows by client, and whether they are its "own" or "like" its own; or else as they are."""
+    if isinstance(test, Federation):
+        return test, "own"
+    classes = class_names(simulation)
+    if not (classes and (counted or _counted(simulation, classes)).labels):
+        return test, None
+    like = Like(_clients(simulation), label=simulation.model.heads[0].target)
+    return from_arrays(test, like, simulation.seed), "like"
+
+
 def samples(simulation: Simulation) -> dict[str, Array]:
     """Rows of the largest client, and the same rows after augmentation, beside some that were added."""
     clients, model = _clients(simulation), simulation.model
@@ -87,29 +98,20 @@ def samples(simulation: Simulation) -> dict[str, Array]:
     if any(name not in before or before[name].dtype.kind not in "biuf" for name in columns.values()):
         return {}
     steps, seed, classes = simulation.settings()["augment"], simulation.seed, simulation.binding.num_classes
-    augmented = apply(
-        clients, steps, seed, label=columns["y"], inputs=model.input_columns, num_classes=classes
-    )
-    after = augmented.peek(largest)
+    roles: dict[str, Any] = {"inputs": model.input_columns, "masks": model.masks, "ignore": model.ignore}
+    after = apply(clients, steps, seed, label=columns["y"], num_classes=classes, **roles).peek(largest)
     if noise_in(simulation.algorithm.aggregator):
         return {}  # The steps have been tried, and no row is kept.
     draws = seeds.rng(seed, "samples")
     own = draws.permutation(count_rows(before))[:_SAMPLES]
-    added = draws.permutation(np.arange(count_rows(before), count_rows(after)))[: _SAMPLES // 2]
-    shown = np.concatenate([own[: _SAMPLES - len(added)], added])
+    kept = count_rows(before) - count_real_rows(before) + count_real_rows(after)  # Undersampling keeps fewer.
+    added = draws.permutation(np.arange(kept, count_rows(after)))[: _SAMPLES // 2]
+    shown = np.concatenate([own[own < kept][: _SAMPLES - len(added)], added])
     return (
         {key: before[name][own] for key, name in columns.items()}
         | {f"augmented_{key}": after[name][shown] for key, name in columns.items()}
         | {SYNTHETIC: after[SYNTHETIC][shown]}
     )
-
-
-def class_names(simulation: Simulation) -> list[str] | None:
-    """A name for each class that the model tells apart. None unless it picks one class for its one target."""
-    named, count = _clients(simulation).classes or (), simulation.binding.num_classes
-    if len(simulation.model.heads) != 1 or not count:
-        return None
-    return [named[i] if i < len(named) else str(i) for i in range(count)]
 
 
 def _clients(simulation: Simulation) -> Federation:
@@ -135,17 +137,31 @@ def _scored_by(simulation: Simulation, state: State, test: Data) -> dict[str, st
     return {"scored_by": "server" if Models.of(simulation, state).trained is None else "clients"}
 
 
-def _confusion_matrix(
+def _by_class(
     simulation: Simulation, state: State, test: Data, classes: Sequence[str] | None
-) -> list[list[int]] | None:
+) -> dict[str, Any]:
+    """The confusion matrix, and the curves of a few classes."""
     if classes is None or len(classes) > _MOST_CLASSES:
-        return None
-    heads = [replace(simulation.model.heads[0], key=None, metrics=(ConfusionMatrix("matrix"),))]
+        return {"confusion_matrix": None}
+    ranking = Ranking("curves", "pr_auc", "binary" if len(classes) == 2 else "per_class")
+    metrics = ConfusionMatrix("matrix"), *[ranking] * (len(classes) <= _MOST_CURVES)
+    heads = [replace(simulation.model.heads[0], key=None, metrics=metrics)]
     try:
-        matrix = pooled_scores(Models.of(simulation, state), test, heads)["matrix"]
+        tally, _ = tallied(Models.of(simulation, state), test, heads)
     except ModelError:  # The loss does not say how to read the outputs.
-        return None
-    return list(matrix) if np.ndim(matrix) == 2 and np.isfinite(matrix).all() else None
+        return {"confusion_matrix": None}
+    matrix, *ranked = tally.totals
+    if np.ndim(matrix) != 2 or not np.isfinite(matrix).all():
+        return {"confusion_matrix": None}
+    found: dict[str, Any] = {"confusion_matrix": matrix.tolist()}
+    if ranked and matrix.any():
+        curves = ranking.curves(ranked[0])
+        named = zip(classes[-len(curves) :], curves, strict=True)
+        found["curves"] = {
+            "precision": {name: each.precisions().round(4) for name, each in named if each.positives.any()},
+            "calibration": np.sum([each.calibration() for each in curves], 0).round(4),
+        }
+    return found
 
 
 def _overlap(simulation: Simulation, split: Split) -> dict[str, int]:

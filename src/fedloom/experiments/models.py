@@ -10,9 +10,10 @@ from typing import Any
 from fedloom.backend import is_keras
 from fedloom.data.examples import Examples
 from fedloom.data.standardize import Standardize
+from fedloom.data.windows import windows_in
 from fedloom.engines.global_seeds import seeded_alone
 from fedloom.engines.model import Model
-from fedloom.errors import ModelError, SettingError, name_of, real_number, user_code, whole_number
+from fedloom.errors import ModelError, SettingError, name_of, quoted, real_number, user_code, whole_number
 from fedloom.experiments.data import Task
 from fedloom.experiments.messages import unknown
 
@@ -96,10 +97,13 @@ class AutoModel:
         net: `Linear()`, `MLP()`, `CNN()`, or a function that builds a network, which is given `input_shape`
             and `outputs` if it has parameters of those names. By default a CNN for images, or else an MLP.
         loss: By default, cross-entropy on one logit a class; for a quantity, the squared error.
-        metrics: By default accuracy and macro F1; for a quantity, MAE and RMSE.
+        metrics: By default accuracy and macro F1; for a quantity, MAE and RMSE; for a table's several
+            labels, macro F1 and macro ROC AUC.
         standardize: Whether to scale `x` by the training rows' statistics. Ids for an embedding never are.
         preprocess: A function `batch -> batch`, in place of that scaling.
         class_weight: What a class's loss is multiplied by, by the class's name.
+        scale_target: Whether a network of your own learns a quantity in standard deviations, as a built-in one
+            always does. Metrics and predictions stay in its own units.
     """
 
     net: Callable[..., Any] | None = None
@@ -108,6 +112,7 @@ class AutoModel:
     standardize: bool = True
     preprocess: Callable[[Examples], Examples] | None = None
     class_weight: Mapping[str, float] | None = None
+    scale_target: bool = False
 
     def __post_init__(self) -> None:
         if is_network(self.net):
@@ -116,9 +121,19 @@ class AutoModel:
             )
 
     def __call__(self, task: Task) -> Model:
-        net = self.net or (CNN() if len(task.input_shape) in (2, 3) else MLP())
-        weights = unit = head = None
-        if task.classes is None and isinstance(net, BuiltIn):
+        if embedded := list((task.rows.encoding or {}).get("embed", ())):
+            raise SettingError(
+                f"embed needs a network that takes {quoted(embedded[0])} as an input. Give your own fl.Model, or "
+                "list the column in categorical."
+            )
+        are_images = len(task.input_shape) in (2, 3) and windows_in(task.rows.source) is None
+        net = self.net or (CNN() if are_images else MLP())
+        is_multi_label = bool(task.labels) and next(task._column("y")).dtype.kind != "f"
+        is_quantity = task.classes is None and not is_multi_label
+        weights = unit = head = scale = None
+        if is_quantity and (task.labels if isinstance(net, BuiltIn) else self.scale_target):
+            scale = task._scaling("y", -1 if task.labels else None)
+        elif is_quantity and isinstance(net, BuiltIn):
             # The network works in standard deviations, so one learning rate suits any unit.
             unit = task._scaling("y", None)
             weights = None if self.loss else [unit.std[0] ** -2]
@@ -139,17 +154,19 @@ class AutoModel:
             with seeded_alone(0), user_code(f"The model function {name_of(build)}"):
                 built = build()
             is_torch, embeds = not is_keras(built), _embeds(built)
-        metrics = ["mae", "rmse"] if task.classes is None else ["accuracy", "f1_macro"]
+        metrics = ["mae", "rmse"] if is_quantity else ["accuracy", "f1_macro"]
+        metrics = ["f1_macro", "roc_auc_macro"] if is_multi_label else metrics
         # An embedding may also be of positions, beside inputs that are quantities.
         has_ids = embeds and len(task.input_shape) < 2 and not (next(task._column("x")) % 1).any()
         return Model(
             build,
-            self.loss or ("mse" if task.classes is None else _cross_entropy(is_torch)),
+            self.loss or ("mse" if is_quantity else _cross_entropy(is_torch, is_multi_label)),
             metrics if self.metrics is None else self.metrics,
             preprocess=self.preprocess or (task.scaling if self.standardize and not has_ids else None),
             class_weight=self._class_weight(task.classes or ()),
             loss_weights=weights,
             head=head,
+            target_scale=scale,
         )
 
     def _class_weight(self, classes: Sequence[str]) -> dict[int, float] | None:
@@ -171,12 +188,13 @@ def _embeds(layer: Any) -> bool:
     return type(layer).__name__ in ("Embedding", "EmbeddingBag") or any(map(_embeds, inside))
 
 
-def _cross_entropy(is_torch: bool) -> Any:
+def _cross_entropy(is_torch: bool, is_multi_label: bool) -> Any:
     if is_torch:
-        return "cross_entropy"
-    import keras
+        return "binary_cross_entropy_with_logits" if is_multi_label else "cross_entropy"
+    from keras import losses
 
-    return partial(keras.losses.sparse_categorical_crossentropy, from_logits=True)
+    loss = losses.binary_crossentropy if is_multi_label else losses.sparse_categorical_crossentropy
+    return partial(loss, from_logits=True)
 
 
 def _unscaling(unit: Standardize, outputs: int) -> Any:

@@ -1,10 +1,10 @@
 """A trained model with what it needs on new rows: the column coding, the scaling and the classes' names."""
 
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -12,85 +12,28 @@ import numpy as np
 from fedloom.algorithms import fedavg
 from fedloom.backend import is_keras
 from fedloom.data.encodings import as_trained
-from fedloom.data.examples import Array, Examples, as_examples, copy, count_rows, take
+from fedloom.data.examples import Array, Examples, as_examples, concatenate, count_rows, take
 from fedloom.data.federation import Federation
 from fedloom.data.standardize import Standardize
-from fedloom.engines.engine import ClassAxis
-from fedloom.engines.feed import make_feed, preprocessed
-from fedloom.engines.layout import aligned_labels, classes_last
+from fedloom.engines.layout import classes_last
 from fedloom.engines.model import Model
-from fedloom.errors import DataError, ModelError, SettingError, name_of, quoted, warn
-from fedloom.evaluation.models import Models
-from fedloom.experiments.data import rows_by_client
-from fedloom.experiments.findings import class_names
+from fedloom.errors import DataError, ModelError, SettingError, quoted
+from fedloom.experiments.scored_file import parts_to_score, write_scored
 from fedloom.optim import SGD
 from fedloom.readers.images import from_image_folder
 from fedloom.readers.memory import from_clients
 from fedloom.readers.table import from_table
-from fedloom.results.documents import check_ours, read_json, write_json
+from fedloom.runs.documents import read_json
+from fedloom.runs.model_folder import ABOUT, KERAS, NEWEST, TORCH
 from fedloom.simulation import Simulation
-from fedloom.storage import atomic
 from fedloom.storage.versioned import damaged
-from fedloom.training.state import State
 
-_ABOUT, _KERAS, _TORCH = "model.json", "model.keras", "model.safetensors"
 _KEYS = {"input", "classes", "logits", "encoding", "scaling", "preprocess"}
 _FIRST_ROWS, _MOST_ROWS, _MOST_VALUES = 8, 4096, 2**22
 
 
-def export(simulation: Simulation, state: State, folder: Path, is_mapped: bool) -> None:
-    """`is_mapped` says that the user's `map` has changed the inputs, so the encoding no longer leads to them."""
-    model, clients = simulation.model, simulation.clients
-    if not (isinstance(model.inputs, str) and isinstance(model.target, str)):
-        raise SettingError("Only a model of one input and one output is exported so. Use Simulation.export.")
-    if Models.of(simulation, state).trained is not None:
-        raise SettingError(
-            "Each client has layers of its own, and the server's copies of them were never trained. "
-            "Use Simulation.export(state, client_id)."
-        )
-    if simulation.algorithm.is_personal:
-        warn(
-            "This is the server's model. For a client's personal one, use Simulation.export(state, client_id)."
-        )
-    assert clients is not None
-    check_ours(folder, "an exported model", _ABOUT, "model")
-    scaling, labels = model.preprocess, simulation.engine_of(state).labels[0]
-    about = {
-        "input": model.inputs,
-        "classes": class_names(simulation),
-        "logits": False if labels.activation in ("sigmoid", "softmax") else labels.logits,
-        "class_axis": _class_axis(simulation, clients),
-        "encoding": None if is_mapped else clients.encoding,
-        "scaling": scaling.to_dict() if isinstance(scaling, Standardize) else None,
-        "preprocess": None if scaling is None or isinstance(scaling, Standardize) else name_of(scaling),
-    }
-    net = simulation.export(state)
-    if is_keras(net):
-        with TemporaryDirectory() as scratch:
-            net.save(Path(scratch, _KERAS))
-            content = Path(scratch, _KERAS).read_bytes()
-    else:
-        import safetensors.torch
-
-        # Copies, since the format has no tied weights.
-        weights = {name: value.cpu().contiguous().clone() for name, value in net.state_dict().items()}
-        content = safetensors.torch.save(weights)
-    # With the old weights gone first, a failure cannot leave them beside the new classes and scaling.
-    for name in _KERAS, _TORCH:
-        (folder / name).unlink(missing_ok=True)
-    write_json(folder / _ABOUT, "model", about)
-    atomic.save(folder / (_KERAS if is_keras(net) else _TORCH), content)
-
-
-def _class_axis(simulation: Simulation, clients: Federation) -> ClassAxis | None:
-    engine, rows = simulation.binding.engine, next(rows_by_client(clients))
-    feed = make_feed(engine, preprocessed(engine.model, copy(take(rows, slice(2))), "export"))
-    aligned, _ = aligned_labels(engine, feed)
-    return aligned and aligned.axis
-
-
 class Predictor:
-    """The model that `fedloom export` wrote to `folder`. No code is read from there.
+    """The model that `fedloom export` or `Simulation.save_model` wrote to `folder`. No code is read from there.
 
     Args:
         net: For a torch model, or a Keras one with classes of your own, a built network to hold the weights.
@@ -99,6 +42,7 @@ class Predictor:
     Attributes:
         net: The Keras or torch network.
         classes: The classes' names, or None if the model does not pick one class.
+        threshold: The probability from which the second of two classes is predicted, if one was chosen.
     """
 
     def __init__(
@@ -109,17 +53,22 @@ class Predictor:
         preprocess: Callable[[Examples], Examples] | None = None,
     ) -> None:
         folder = Path(folder).expanduser()
-        self._about = about = read_json(folder / _ABOUT, "model", _KEYS)
+        self._about = about = read_json(folder / ABOUT, "model", _KEYS, NEWEST)
         if about["preprocess"] and preprocess is None:
             raise SettingError(
                 f"The model's rows go through {quoted(about['preprocess'])}. Pass it as preprocess=."
             )
         preprocess = Standardize.from_dict(about["scaling"]) if about["scaling"] else preprocess
         self.classes: list[str] | None = about["classes"]
-        is_torch = (folder / _TORCH).is_file()
-        self.net = _torch_network(folder / _TORCH, net) if is_torch else _keras_network(folder / _KERAS, net)
+        self.threshold: float | None = about.get("threshold")
+        is_torch = (folder / TORCH).is_file()
+        self.net = _torch_network(folder / TORCH, net) if is_torch else _keras_network(folder / KERAS, net)
         # Rows reach the network as they did in the run. The loss and the algorithm are never used.
-        model = Model(self.net, "mse", inputs=about["input"], preprocess=preprocess)
+        model = Model(
+            self.net, "mse", inputs=about["input"], preprocess=preprocess, output=about.get("output")
+        )
+        if scale := about.get("target_scale"):
+            model = replace(model, target=scale["column"], target_scale=Standardize.from_dict(scale))
         self._simulation = Simulation(model, None, fedavg(SGD(1.0)))
 
     def predict(self, rows: Any) -> Array:
@@ -135,12 +84,67 @@ class Predictor:
         return outputs[:, 0] if outputs.shape[1:] == (1,) else outputs
 
     def probabilities(self, rows: Any) -> Array:
-        """Each row's probability of each of `classes`, along the last axis."""
-        if self.classes is None:
+        """Each row's probability of each of `classes`, along the last axis; or of each of several labels."""
+        if self.classes is None and not self._about.get("multi_label"):
             raise SettingError("This model does not pick one class, so it has no probabilities. Use predict.")
         return self._apply(self._probabilities, rows)
 
+    def write(
+        self, rows: Any, out: str | PathLike[str], keep: Sequence[str | int] | None = None, **reading: Any
+    ) -> int:
+        """Write a line for each row of a table or each image of a folder, in order, and say how many there are.
+
+        Args:
+            out: A .csv, .xlsx or .parquet file. It gets `prediction`, and a `probability_` for each class.
+            keep: The table's columns to copy. By default, those that are no feature or label, such as its ids.
+            reading: Arguments of `from_table`, such as `charset`.
+        """
+        path, parts = Path(out).expanduser(), []
+        if isinstance(rows, str | PathLike) and Path(rows).expanduser().resolve() == path.resolve():
+            raise SettingError(
+                f"{quoted(path)} holds the rows to score, and would be lost. Write to another file."
+            )
+        for examples, kept in parts_to_score(rows, self._encoding(), keep, reading):
+            found = self._columns(examples) if count_rows(examples) else {}
+            if twice := [name for name in found if name in kept]:
+                raise SettingError(
+                    f"The column {quoted(twice[0])} would be written twice. Keep only other columns."
+                )
+            parts += [kept | found] if found else []
+        write_scored(path, columns := concatenate(parts))
+        return count_rows(columns)
+
+    def _columns(self, rows: Examples) -> dict[str, Array]:
+        outputs, names = self._apply(np.asarray, rows), self._encoding().get("label")
+        if outputs.ndim != 2 or outputs.dtype == object:
+            raise SettingError(
+                "This model predicts a mask or a sequence, which a table cannot hold. Use Predictor.predict."
+            )
+        if self.classes is not None:
+            pairs = zip(self.classes, self._probabilities(outputs).T, strict=True)
+            return {"prediction": self._names(outputs)} | {
+                f"probability_{name}": each for name, each in pairs
+            }
+        is_named = isinstance(names, list) and len(names) == outputs.shape[1]
+        endings = (
+            [f"_{name}" for name in names or ()]
+            if is_named
+            else [f"_{n + 1}" for n in range(outputs.shape[1])]
+        )
+        found = {"prediction": outputs}
+        if self._about.get("multi_label"):
+            shares = self._probabilities(outputs)
+            found = {"prediction": (shares > 0.5).astype(int), "probability": shares}
+        return {
+            what + ending * (len(endings) > 1): column
+            for what, values in found.items()
+            for ending, column in zip(endings, values.T, strict=True)
+        }
+
     def _names(self, outputs: Array) -> Array:
+        if self.threshold is not None:
+            is_second = self._probabilities(outputs)[..., 1] >= self.threshold
+            return np.asarray(np.array(self.classes, object)[is_second.astype(np.intp)])
         scores = outputs if outputs.shape[-1] > 1 else self._probabilities(outputs)
         return np.asarray(np.array(self.classes, object)[scores.argmax(-1)])
 
@@ -152,6 +156,9 @@ class Predictor:
                 "The model's loss did not say whether its outputs are logits. Give the loss an attribute "
                 "from_logits, True or False, and export it again."
             )
+        outputs = outputs.astype(np.float64)
+        if self.classes is None:
+            return np.asarray(expit(outputs)) if self._about["logits"] else outputs
         if outputs.shape[-1] > 1:
             return np.asarray(softmax(outputs, -1)) if self._about["logits"] else outputs
         positive = expit(outputs) if self._about["logits"] else outputs
@@ -182,26 +189,30 @@ class Predictor:
         encoding, like = self._about["encoding"], None
         if encoding is not None:
             like = Federation(from_clients({}).source, classes=encoding["classes"], encoding=encoding)
-        if isinstance(source, np.ndarray):
+        if isinstance(source, np.ndarray) and isinstance(self._about["input"], str):
             return {self._about["input"]: source}
         if isinstance(source, Federation):
             return as_trained(source, like).pooled()
         if isinstance(source, Mapping):
             return as_examples(source, "rows")
-        if like is None:
-            raise DataError(
-                "The model was not trained from a table or a folder of images as it was read. Give it an array, "
-                "prepared as the training rows were, by any map() too."
-            )
-        if encoding["kind"] == "images":
+        if self._encoding()["kind"] == "images":
             return from_image_folder(source, like=like).pooled()
         return from_table(source, label=None, like=like).pooled()
+
+    def _encoding(self) -> dict[str, Any]:
+        if self._about["encoding"] is None:
+            raise DataError(
+                "The model was not trained from a table or a folder of images as it was read. Give it an array, "
+                "prepared as the training rows were, by any map() or windows() too."
+            )
+        return dict(self._about["encoding"])
 
 
 def _torch_network(path: Path, net: Any) -> Any:
     if not hasattr(net, "load_state_dict"):
         raise SettingError(
-            "This is a torch model, which is stored as weights. Build it, and pass it as net=."
+            "This is a torch model, which is stored as weights. Build it, and pass it as net=, or on the "
+            "command line as --net model.py:build."
         )
     import safetensors.torch
 
@@ -218,7 +229,7 @@ def _torch_network(path: Path, net: Any) -> Any:
 
 def _keras_network(path: Path, net: Any) -> Any:
     if not path.is_file():
-        raise DataError(f"{quoted(path.parent)} has neither {_KERAS} nor {_TORCH}. Export the model again.")
+        raise DataError(f"{quoted(path.parent)} has neither {KERAS} nor {TORCH}. Export the model again.")
     if not zipfile.is_zipfile(path):
         raise damaged(path)
     if not (net is None or is_keras(net)):

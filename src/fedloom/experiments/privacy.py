@@ -17,8 +17,8 @@ from fedloom.data.standardize import Standardize
 from fedloom.errors import SettingError, quoted, warn, whole_number
 from fedloom.experiments.data import Data, filled, has_open_gaps, rows_by_client, with_means
 from fedloom.experiments.private_scaling import noised_moments
-from fedloom.results.documents import read_json, write_json
 from fedloom.results.outcome import has_begun
+from fedloom.runs.documents import read_json, write_json
 from fedloom.secret import Gaussian
 
 NAME = "scaling.json"
@@ -95,7 +95,7 @@ class PrivateScaling:
 
         return replace(self._algorithm, aggregator=swapped(self._algorithm.aggregator))
 
-    def check(self, preprocess: object, *protected: Any) -> None:
+    def check(self, name: str, preprocess: object, *protected: Any) -> None:
         """Refuse a `Standardize` that the user fitted to the very rows that are to be protected."""
         if not isinstance(preprocess, Standardize) or preprocess in self._given:
             return
@@ -105,7 +105,7 @@ class PrivateScaling:
             exact = np.array([fitted.mean, fitted.std])
             if exact.shape == given.shape and (np.abs(exact - given) <= 1e-6 * exact[1]).all():
                 raise SettingError(
-                    "preprocess holds the clients' exact means and deviations, which no epsilon covers. Under "
+                    f"{name} holds the clients' exact means and deviations, which no epsilon covers. Under "
                     "privacy, fit it to public rows, or let the model be a function of the task and use task.scaling."
                 )
 

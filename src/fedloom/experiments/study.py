@@ -32,13 +32,14 @@ from fedloom.experiments.tuning import (
     with_fixed_test,
 )
 from fedloom.progress import progress as progress_bar
-from fedloom.results.documents import check_ours
 from fedloom.results.gains import is_share
 from fedloom.results.outcome import TRAINING, has_begun
 from fedloom.results.study import INDEX, LAST_ROUNDS, StudyResult, write_index, write_summary
 from fedloom.results.tuning import StudyRun
+from fedloom.runs.documents import check_ours
 from fedloom.runs.fingerprints import digest
 from fedloom.runs.folder import read_secrets
+from fedloom.runs.states import frozen_in
 from fedloom.secret import Secrets, fresh
 from fedloom.simulation import Simulation
 from fedloom.storage.locks import locked
@@ -138,7 +139,7 @@ class Study:
         splits = SplitCache(folder / "generators")
         # Locking makes a file, so a new folder is locked only once the study is known to be sound.
         checked = None if (folder / _LOCK).exists() else self._checked(folder, splits)
-        with locked(folder / _LOCK, "study"):
+        with locked(folder / _LOCK, "study"), frozen_in(folder / "frozen"):
             result = checked or self._checked(folder, splits)
             if tuning := list(self._tuning_jobs()):
                 result = replace(result, tuning=[_as_found(job, result) for job in tuning])
@@ -161,7 +162,11 @@ class Study:
     def _tuning_jobs(self) -> Iterator[_Job]:
         for seed, condition, arm, cell in self._cells(self.tuning_seeds):
             for point, experiment in cell.points.items() if isinstance(cell, Grid) else ():
-                yield _Job(_waiting("tuning", condition, arm, seed, point), experiment, TuningTrial)
+                yield _Job(
+                    _waiting("tuning", condition, arm, seed, point),
+                    replace(experiment, baselines=()),
+                    TuningTrial,
+                )
 
     def _jobs(self, result: StudyResult, seeds: Iterable[int] | None = None) -> Iterator[_Job]:
         """An arm with no choice yet has its first point, which is checked and never run."""

@@ -26,7 +26,19 @@ MOST_RUNS = 10_000
 Arm: TypeAlias = Mapping[str, Any] | Callable[..., Mapping[str, Any]]
 """Changes to an experiment; or a function from tuned values to them."""
 
-_OF_THE_PROBLEM = ("seed", "test_seed", "data", "train", "test", "validation", "pool", "partition")
+_OF_THE_PROBLEM = (
+    "seed",
+    "test_seed",
+    "data",
+    "train",
+    "test",
+    "validation",
+    "pool",
+    "partition",
+    "group",
+    "order",
+    "gap",
+)
 _NEVER = 10**9
 _MOST_SHARED = 0.05
 
@@ -117,7 +129,7 @@ class TuningTrial(Trial):
                 "tuning needs validation data, since test data never picks a setting. "
                 "Hold some rows out, as in validation = 0.1."
             )
-        if not (experiment.training.get("patience") or experiment.training.get("callbacks")):
+        if not any(map(experiment.training.get, ("patience", "minimize", "maximize", "callbacks"))):
             experiment = experiment.changed(evaluate_every=_NEVER)  # Only the last round's score is read.
         super().__init__(experiment, seed, folder, splits)
         assert self.split.validation is not None

@@ -24,7 +24,7 @@ _MOST_HELD = 2**24
 
 
 @dataclass
-class _Histogram:
+class Histogram:
     curves: int
     broken: bool = False
     waiting: list[Array] = field(default_factory=list)
@@ -38,7 +38,7 @@ class _Histogram:
     def room(self) -> int:
         return max(_MOST_KEYS, self.curves * _KEYS_A_CURVE)
 
-    def add(self, other: "_Histogram") -> None:
+    def add(self, other: "Histogram") -> None:
         self.broken |= other.broken
         self.waiting += other.waiting
         self.waiting_keys += other.waiting_keys
@@ -54,6 +54,16 @@ class _Histogram:
         if self.waiting_keys:
             self._count(*np.unique(self._coarse(np.concatenate(self.waiting)), return_counts=True))
         self.waiting, self.waiting_keys = [], 0
+
+    def steps(self) -> tuple[Array, Array, Array, Array]:
+        """For each distinct score of each curve, falling: its curve, the score, its rows and its positives."""
+        self.settle()
+        starts = _starts(self.keys >> 1)
+        keys = (self.keys[starts] >> 1).astype(np.int64)
+        distance = (1 << _SCORE_BITS - 1) - keys % (1 << _SCORE_BITS)
+        scores = np.sign(distance) * (np.abs(distance) << 64 - _SCORE_BITS).view(np.float64)
+        rows, positives = (np.add.reduceat(x, starts) for x in (self.counts, self.counts * (self.keys & 1)))
+        return keys >> _SCORE_BITS, scores, rows, positives
 
     def _coarse(self, keys: Array) -> Array:
         return np.asarray(keys & ~np.uint64((1 << self.dropped_bits) - 1 << 1))
@@ -86,16 +96,16 @@ class Area(Metric):
     average: Average
     higher_is_better = True
 
-    def measure(self, seen: Seen) -> _Histogram:
+    def measure(self, seen: Seen) -> Histogram:
         keys = self._keys(at := Positions.of(seen))
-        return _Histogram(self._curves(at), bool(len(at.broken())), [keys], len(keys))
+        return Histogram(self._curves(at), bool(len(at.broken())), [keys], len(keys))
 
-    def merge(self, total: _Histogram | None, state: _Histogram) -> _Histogram:
-        total = total or _Histogram(state.curves)
+    def merge(self, total: Histogram | None, state: Histogram) -> Histogram:
+        total = total or Histogram(state.curves)
         total.add(state)
         return total
 
-    def result(self, total: _Histogram) -> Any:
+    def result(self, total: Histogram) -> Any:
         total.settle()
         areas = self._areas(total.keys, total.counts, total.curves)
         areas = np.where(total.broken, np.nan, areas)

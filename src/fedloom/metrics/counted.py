@@ -94,7 +94,7 @@ class ClassCounts(Counted):
 @dataclass(frozen=True)
 class ClassScore(ClassCounts):
     score: str
-    """Which of precision, recall and f1."""
+    """Which of precision, recall, f1 and iou."""
     average: Average
 
     def sums(self, at: Positions) -> Array:
@@ -109,13 +109,23 @@ class ClassScore(ClassCounts):
 
     def results(self, sums: Array) -> Array:
         hits, true, predicted, covered = sums.swapaxes(0, 1)
-        whole = {"precision": predicted, "recall": true, "f1": (true + predicted) / 2}[self.score]
+        both = true + predicted
+        whole = {"precision": predicted, "recall": true, "f1": both / 2, "iou": both - hits}[self.score]
         if self.average == "micro":
             return ratio(hits.sum(-1), whole.sum(-1))
         if self.average in ("macro", "weighted"):
             weights = true if self.average == "weighted" else np.sign(covered)
             return ratio((np.nan_to_num(ratio(hits, whole)) * weights).sum(-1), weights.sum(-1))
         return averaged(ratio(hits, whole), self.average)
+
+
+@dataclass(frozen=True)
+class Overlap(ClassScore):
+    """Dice or IoU by its bare name: of the foreground among two classes, and otherwise the mean over the classes."""
+
+    def sums(self, at: Positions) -> Array:
+        sums = super().sums(at)
+        return sums if at.multi_label or at.classes > 2 else sums[..., 1:]
 
 
 @dataclass(frozen=True)

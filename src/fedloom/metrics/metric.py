@@ -32,6 +32,8 @@ class Seen:
     """The labels as the user gave them and the outputs as the network did. None for sequences of uneven length."""
     knows_axis: bool = field(default=True, kw_only=True)
     """False if the last axis of the outputs may be one of positions."""
+    threshold: float | None = field(default=None, kw_only=True)
+    """The probability from which the second of two classes is predicted, if one was chosen."""
 
     def flat(self) -> tuple[Array, Array]:
         """Labels and outputs with one row for each position that counts."""

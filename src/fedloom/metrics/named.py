@@ -9,9 +9,11 @@ from typing import Any
 
 from fedloom.errors import SettingError, name_of, quoted
 from fedloom.metrics.areas import Area
-from fedloom.metrics.counted import Accuracy, Average, ClassScore, ConfusionMatrix, MeanError, TopK
+from fedloom.metrics.counted import Accuracy, Average, ClassScore, ConfusionMatrix, MeanError, Overlap, TopK
+from fedloom.metrics.determination import R2
 from fedloom.metrics.foreign import automatic_stem, from_keras
 from fedloom.metrics.functions import MeanOf
+from fedloom.metrics.likelihood import Perplexity
 from fedloom.metrics.metric import Metric
 
 _ENDINGS: dict[str, Average] = {"": "binary", "_macro": "macro", "_per_class": "per_class"}
@@ -29,7 +31,14 @@ _METRICS: list[Metric] = [
         for curve in ("roc_auc", "pr_auc")
         for ending, average in _ENDINGS.items()
     ),
+    *(
+        ClassScore(name + ending, score, average) if ending else Overlap(name, score, "macro")
+        for name, score in (("dice", "f1"), ("iou", "iou"))
+        for ending, average in (_ENDINGS | _MORE_ENDINGS).items()
+    ),
     ConfusionMatrix("confusion_matrix"),
+    Perplexity("perplexity"),
+    R2("r2"),
     MeanError("mae", 1),
     MeanError("mse", 2),
     MeanError("rmse", 2, root=True),
@@ -43,8 +52,13 @@ _ELSEWHERE = {
     "average_precision": "pr_auc",
     "balanced_accuracy": "recall_macro",
     "f1_score": "f1",
+    "jaccard": "iou",
     "mean_absolute_error": "mae",
+    "mean_iou": "iou_macro",
     "mean_squared_error": "mse",
+    "miou": "iou_macro",
+    "ppl": "perplexity",
+    "r2_score": "r2",
     "root_mean_squared_error": "rmse",
     "sparse_categorical_accuracy": "accuracy",
     "top_5": "top_5_accuracy",
@@ -100,6 +114,7 @@ def _unknown_name(name: str) -> SettingError:
     return SettingError(
         f"metrics: there is no metric {quoted(name)}. "
         + (f"Did you mean {quoted(meant[nearest[0]])}? " if nearest else "")
-        + "The names are accuracy, top_5_accuracy (for any 5), confusion_matrix, mae, mse and rmse; and precision, "
-        "recall, f1, roc_auc and pr_auc, which may end in _macro or _per_class. Keras's names work once it is imported."
+        + "The names are accuracy, top_5_accuracy (for any 5), confusion_matrix, perplexity, mae, mse, rmse and r2; "
+        "and precision, recall, f1, dice, iou, roc_auc and pr_auc, which may end in _macro or _per_class. "
+        "Keras's names work once it is imported."
     )

@@ -95,6 +95,10 @@ class Positions:
 
     def predicted(self) -> Array:
         """The predicted classes, in the form of `true`."""
+        if self.seen.threshold is not None:
+            from scipy.special import expit
+
+            return np.asarray(expit(self.ranks()[:, -1]) >= self.seen.threshold, np.intp)
         if self.width > 1 and not self.multi_label:
             return np.asarray(self.outputs.argmax(-1))
         if self.seen.logits is None and ((self.outputs < 0) | (self.outputs > 1)).any():
@@ -123,6 +127,20 @@ class Positions:
                 if logits:
                     return _softmax_log_odds(outputs)
             return outputs if logits is not False or self.seen.kind == "values" else _log_odds(outputs)
+
+    def log_probabilities(self, rows: slice) -> Array:
+        """Of each class, at some positions."""
+        from scipy.special import log_softmax
+
+        outputs, logits = self.outputs[rows], self.seen.logits
+        if self.multi_label or self.seen.kind == "values":
+            raise ModelError("it needs one class for each position, and a loss over classes")
+        if self.width == 1:
+            outputs, logits = np.hstack([0 * outputs, self.ranks()[rows]]), True
+        with np.errstate(all="ignore"):
+            if logits or (logits is None and not _are_distributions(outputs).all()):
+                return np.asarray(log_softmax(outputs, 1))
+            return np.asarray(np.log(outputs))
 
     def errors(self) -> Array:
         """Output minus label, where the output of a binary model is its probability."""

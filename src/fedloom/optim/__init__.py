@@ -2,10 +2,12 @@
 
 from fedloom.optim.optimizer import Optimizer
 from fedloom.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop, Yogi
+from fedloom.optim.stepwise import Accumulate, Warmup
 from fedloom.optim.wrappers import ClipGradients, Proximal, WeightDecay, Wrapper
 
 __all__ = [
     "SGD",
+    "Accumulate",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -13,6 +15,7 @@ __all__ = [
     "Optimizer",
     "Proximal",
     "RMSprop",
+    "Warmup",
     "WeightDecay",
     "Wrapper",
     "Yogi",

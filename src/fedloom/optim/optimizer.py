@@ -10,6 +10,9 @@ from fedloom.trees import Nest, Tree
 LearningRate: TypeAlias = float | Callable[[int], float]
 """A number, or a function of the global round, which counts from 0."""
 
+LOCAL_STEPS = "local_steps"
+"""If an optimizer's extras have this key, a client's training puts the number of its batches there."""
+
 
 class Optimizer(ABC):
     """Turns gradients into new parameters, with array operators alone.
@@ -42,6 +45,14 @@ def rate_at(learning_rate: LearningRate, round: int) -> float:
     with user_code(f"round {round}: the learning-rate schedule"):
         rate = float(learning_rate(round))
     return real_number(f"The learning rate for round {round}", rate)
+
+
+def refuse_counting(optimizer: Optimizer, where: str) -> None:
+    if LOCAL_STEPS in optimizer.extras(0):
+        raise SettingError(
+            f"Accumulate and Warmup count a client's steps, so they cannot be {where}. For a rate that changes "
+            "by round, give learning_rate a function of the round."
+        )
 
 
 def check_optimizer(name: str, optimizer: object) -> None:

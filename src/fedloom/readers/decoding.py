@@ -40,7 +40,7 @@ class UnreadableError(DataError):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     too_large = f"{quoted(path)} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
     try:
         # Given a path, Pillow maps a plain TIFF into memory, and garbles one that has to be turned.
@@ -62,7 +62,7 @@ def _opened(path: Path) -> Iterator[Any]:
 def is_image(path: Path) -> bool:
     """Whether the file begins as an image does, whatever its name."""
     try:
-        with _opened(path):
+        with opened(path):
             return True
     except UnreadableError:
         return False
@@ -70,7 +70,7 @@ def is_image(path: Path) -> bool:
 
 def read_form(path: Path, first_frame: bool) -> Form:
     """What the file's header says."""
-    with _opened(path) as image:
+    with opened(path) as image:
         dtype = _dtype(image, path)
         _check_frames(image, path, first_frame)
         width, height = image.size[::-1] if _lies_on_its_side(image) else image.size
@@ -79,7 +79,7 @@ def read_form(path: Path, first_frame: bool) -> Form:
 
 def decode(path: Path, form: Form, first_frame: bool) -> Array:
     """The image upright, laid on white where it is transparent, and stretched to the form."""
-    with _opened(path) as image:
+    with opened(path) as image:
         dtype = _dtype(image, path)
         if dtype != form.dtype and "float32" in (dtype, form.dtype):
             raise DataError(
@@ -146,7 +146,7 @@ def _deep_colour(path: Path) -> Array:
         mode = mode[:-1] + ("B" if is_little else "L")
         return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
 
-    with _opened(path) as high, _opened(path) as low:
+    with opened(path) as high, opened(path) as low:
         low.tile = list(map(swapped, low.tile))
         upper, lower = (np.asarray(ImageOps.exif_transpose(half), np.float32) for half in (high, low))
         samples = 256 * upper + lower

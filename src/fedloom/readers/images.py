@@ -59,8 +59,7 @@ def from_image_folder(
     """
     root = as_path(path).absolute()
     learned = encoding_of(like, "images")
-    wanted = _as_size(size)
-    files = _find_images(root)
+    files = find_images(root)
     folders = [file.relative_to(root).parts[:-1] for file in files]
     at_depth = {len(folder): file for file, folder in zip(files, folders, strict=True)}
     if (depth := min(at_depth)) != (deepest := max(at_depth)):
@@ -69,14 +68,14 @@ def from_image_folder(
     if depth == 0 and learned is None:
         raise DataError(f"{quoted(files[0])} is in no class's folder. {_LAYOUTS} For new images, pass like=.")
     names = [class_name(folder[-1]) for folder in folders if folder]
-    _refuse_splits(root, folders)
+    refuse_split_folders(root, folders)
+    if {"images", "masks"} <= {name.lower() for name in names}:
+        raise DataError(
+            f"{quoted(root)} holds images beside masks, which are no classes. Use from_mask_folder."
+        )
 
-    if learned is None:
-        classes, form = _classes(names, root), _common_form(files, wanted, first_frame)
-    else:
-        classes, form = learned["classes"], Form(**learned["form"])
-        if wanted not in (None, (form.height, form.width)):
-            raise SettingError(f"like= has images of size {(form.height, form.width)}. Leave size= out.")
+    classes = _classes(names, root) if learned is None else learned["classes"]
+    form = form_for(files, size, learned, first_frame)
     labels = number_by(classes, np.array(names, object), quoted(root)) if depth else None
 
     everyone = np.arange(len(files))
@@ -88,12 +87,7 @@ def from_image_folder(
         rows = dict(zip(ids.tolist(), rows_by_code(owners, len(ids)), strict=True))
     else:
         rows = {"all": everyone}
-    most = max(map(len, rows.values()), default=0)
-    check_fits(
-        most * form.height * form.width * form.channels * np.dtype(form.dtype).itemsize,
-        f"{quoted(root)}: a client's {most:,} images of size {(form.height, form.width)}",
-        "Pass a smaller size=, or a partition= with more clients.",
-    )
+    check_rows_fit(rows, form, root)
     encoding = {"kind": "images", "version": VERSION, "classes": classes, "form": asdict(form)}
     source = ImageSource(Ids(rows), rows, files, labels, form, first_frame)
     return Federation(source, classes=classes, encoding=encoding)
@@ -124,6 +118,25 @@ class ImageSource(Source):
         return len(self.rows[client_id])
 
 
+def form_for(files: Sequence[Path], size: object, learned: Encoding | None, first_frame: bool) -> Form:
+    wanted = _as_size(size)
+    if learned is None:
+        return _common_form(files, wanted, first_frame)
+    form = Form(**learned["form"])
+    if wanted not in (None, (form.height, form.width)):
+        raise SettingError(f"like= has images of size {(form.height, form.width)}. Leave size= out.")
+    return form
+
+
+def check_rows_fit(rows: Mapping[str, Array], form: Form, root: Path) -> None:
+    most = max(map(len, rows.values()), default=0)
+    check_fits(
+        most * form.height * form.width * form.channels * np.dtype(form.dtype).itemsize,
+        f"{quoted(root)}: a client's {most:,} images of size {(form.height, form.width)}",
+        "Pass a smaller size=, or a partition= with more clients.",
+    )
+
+
 def _as_size(size: object) -> tuple[int, int] | None:
     if size is None:
         return None
@@ -134,7 +147,7 @@ def _as_size(size: object) -> tuple[int, int] | None:
     return height, width
 
 
-def _find_images(root: Path) -> list[Path]:
+def find_images(root: Path) -> list[Path]:
     if not root.is_dir():
         raise DataError(f"There is no folder {quoted(root)}. Check the path and the working folder.")
     images: list[Path] = []
@@ -172,7 +185,7 @@ def _find_images(root: Path) -> list[Path]:
     return images
 
 
-def _refuse_splits(root: Path, folders: Sequence[tuple[str, ...]]) -> None:
+def refuse_split_folders(root: Path, folders: Sequence[tuple[str, ...]]) -> None:
     """Taken for clients or classes, the folders of a test set would be trained on."""
     distinct = sorted(set(folders))
     for level, names in enumerate(zip(*distinct, strict=True)):

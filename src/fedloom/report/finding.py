@@ -45,10 +45,24 @@ def finding(subject: Subject) -> Finding:
         cautions=[
             *found.cautions,
             *_calibrated(subject),
+            *_endings(subject),
             *[_VOID] * is_void,
             *[_OWN_VIEW] * subject.is_private,
         ],
     )
+
+
+def _endings(subject: Subject) -> list[str]:
+    notes = []
+    if any(each.best_round for each in subject.outcomes):
+        notes.append(
+            "The final figures are of the round that did best on the validation data. The curves go on."
+        )
+    if cuts := [each.threshold["value"] for each in subject.outcomes if each.threshold]:
+        notes.append(
+            f"The final figures are at a threshold of {words.span(cuts, '.3g')}. The curves are at 0.5."
+        )
+    return notes
 
 
 def _calibrated(subject: Subject) -> list[str]:
@@ -210,6 +224,7 @@ def _of_run(subject: Subject) -> Finding:
                 cautions.append(f"{some} of the test rows also appear {where}, which may flatter.")
         checks += [_NO_OVERLAP] * (not any(record.outcome.overlap.values()))
     last = max(record.curve(PARTS[part] + metric), default=None)
+    last = (record.outcome and record.outcome.best_round) or last
     when = f"After {words.counted(last, 'round')}" if last else "After the last round"
     value = record.latest(part)[metric]
     if not math.isfinite(value):

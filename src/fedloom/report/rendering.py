@@ -13,8 +13,10 @@ from fedloom.report.costs import costs
 from fedloom.report.curves import curves
 from fedloom.report.finding import finding, results
 from fedloom.report.generators import generators
+from fedloom.report.joining import joining
 from fedloom.report.latex import tables_of
 from fedloom.report.page import WIDEST
+from fedloom.report.probabilities import probabilities
 from fedloom.report.settings import settings
 from fedloom.report.subject import Subject, read_subject
 from fedloom.results.figure import rendered
@@ -47,10 +49,18 @@ def files_of(folder: Path, title: str | None, latex: bool) -> dict[str, bytes]:
 
 
 def _contents(subject: Subject, title: str | None, latex: bool) -> dict[str, bytes]:
-    of_clients = [] if subject.is_private else [holdings, spread, confusion, samples]
+    of_clients = [] if subject.is_private else [holdings, spread, confusion, probabilities, samples]
     sections = [
         each
-        for make in (results, curves, *of_clients, generators, costs, settings)
+        for make in (
+            results,
+            *[joining] * (not subject.is_private),
+            curves,
+            *of_clients,
+            generators,
+            costs,
+            settings,
+        )
         if (each := make(subject))
     ]
     files = {}

@@ -59,6 +59,8 @@ def _settings(cell: Cell, is_private: bool) -> dict[str, str]:
         found |= {name: tables[name] for name in ("data", "partition") if name in tables}
     if record.outcome and record.outcome.calibration:
         found["calibrate"] = record.outcome.calibration["settings"] or True
+    if record.outcome and "threshold" in (ending := record.outcome.ending or {}):
+        found["threshold"] = ending["threshold"]
     if record.training:
         own = dict(record.training.manifest["settings"])
         model = {name: value for name, value in own.pop("model").items() if name != "weights"}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fedloom.results.outcome import Outcome, has_begun
 
 _CONFIDENCE = 0.95
-_SHARES = {"accuracy", "acc", "precision", "recall", "f1", "auc"}
+_SHARES = {"accuracy", "acc", "precision", "recall", "f1", "auc", "dice", "iou"}
 _ERRORS = {"loss", "objective", "error", "mae", "mse", "rmse", "perplexity", "crossentropy"}
 
 

@@ -4,6 +4,7 @@ import io
 import zlib
 from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ import numpy as np
 
 from fedloom.data.examples import SYNTHETIC, Array
 from fedloom.errors import DataError, quoted
-from fedloom.results.documents import read_json, write_json
 from fedloom.runs import RunFolder, manifest
+from fedloom.runs.documents import read_json, write_json
 from fedloom.storage import atomic
 from fedloom.storage.versioned import DamagedError, damaged
 from fedloom.tables import csv_bytes
@@ -49,6 +50,11 @@ class Outcome:
     pairing: dict[str, str] = field(repr=False)
     file: dict[str, Any] | None = field(repr=False)
     calibration: dict[str, Any] | None = field(default=None, repr=False)
+    best_round: int | None = field(default=None, repr=False)
+    threshold: dict[str, float] | None = field(default=None, repr=False)
+    baselines: dict[str, Any] | None = field(default=None, repr=False)
+    curves: dict[str, Any] | None = field(default=None, repr=False)
+    ending: dict[str, Any] | None = field(default=None, repr=False)
 
     def training(self) -> RunFolder:
         """The run: its `manifest` with the settings, its `history()` and its `state()`."""
@@ -114,6 +120,9 @@ def write_outcome(
     rows = [
         {"client": key, "training_rows": sizes.get(key, 0), **results.get(key, {})} for key in sizes | results
     ]
+    for row, kind in product(rows, ("local", "central")):
+        theirs = clients.get("baselines", {}).get(kind, {}).get(row["client"], {})
+        row |= {f"{kind}_{name}": value for name, value in theirs.items() if name != "examples"}
     atomic.save(folder / "history.csv", csv_bytes(history))
     atomic.save(folder / "clients.csv", csv_bytes(rows))
     write_json(folder / _CLIENTS, "clients", clients)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from fedloom.errors import quoted
 from fedloom.results import tables
-from fedloom.results.documents import write_json
 from fedloom.results.gains import Gain, Measures, direction, gain_of, is_share, measures_of, with_measures
 from fedloom.results.outcome import OVERLAPS, Outcome, read_outcome, scoring_notes
 from fedloom.results.tuning import Choice, StudyRun, choices_of
+from fedloom.runs.documents import write_json
 from fedloom.storage import atomic
 from fedloom.storage.versioned import damaged, read_document
 from fedloom.tables import csv_bytes

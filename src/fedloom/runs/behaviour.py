@@ -20,6 +20,7 @@ from fedloom.runs.program import Probe
 from fedloom.storage.versioned import DamagedError, decode_record, encode_record, read_bytes
 from fedloom.training.state import State
 from fedloom.training.trainer import Trainer
+from fedloom.trees import Tree
 
 NAME = "behaviour.jsonl"
 Line: TypeAlias = dict[str, Any]
@@ -54,7 +55,7 @@ class Behaviour:
         self._probes = Probes(trainer, self.asked["settings"], self.asked["data"]["clients"]["clients_read"])
         self._clients = self._probes.clients
         self._is_same_start = not kept or kept["start"].get("weights") == self.asked["start"]["weights"]
-        self._start = first.weights if self._is_same_start else checkpoints.weights_at(folder, first.round)
+        self._start = first.weights if self._is_same_start else self._weights_at(first.round)
         """The weights that the folder's run began from, unless its first checkpoint is damaged."""
         self._recorded: set[str] = set()
         self._trained: dict[str, str] = {}
@@ -124,6 +125,9 @@ class Behaviour:
         self._lines.append({"to": state.round, "end": last["end"] + len(text)})
         self._trained = {}
 
+    def _weights_at(self, round: int) -> Tree | None:
+        return checkpoints.weights_at(self._folder, round, self._first.weights)
+
     def _note_rows(self, client_id: str, rows: Examples) -> None:
         if client_id not in self._recorded:
             self._training[client_id] = digest(rows)
@@ -180,9 +184,7 @@ class Behaviour:
             yield line, self._probes.of_schedules(range(line["from"], line["to"]))
         for line in lines[:1] + lines[1:][-1:]:
             is_first = line["to"] == self._first.round
-            if (
-                weights := self._start if is_first else checkpoints.weights_at(self._folder, line["to"])
-            ) is not None:
+            if (weights := self._start if is_first else self._weights_at(line["to"])) is not None:
                 yield line, self._probes.of_model(weights)
         for line in (lines[-1 - at] for at in islice(spread(len(lines)), _REPLAYED_LINES)):
             yield line, self._probes.of_rounds(range(line["from"], line["to"]), self._start)

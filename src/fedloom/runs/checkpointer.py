@@ -51,6 +51,7 @@ class Checkpointer:
         self._history = HistoryFile(self._folder)
         self._saved: tuple[Position, Checkpoint] | None = None
         self._behaviour: Behaviour
+        self._parameters: tuple[str, ...] = ()
         self._may_write = True
         self._checkpoint_due = self._lines_due = 0.0
 
@@ -71,7 +72,7 @@ class Checkpointer:
         self, given: Trainer, first: State, describe: Describe, goal: Goal, rounds: int
     ) -> tuple[Trainer, Position]:
         """The trainer to go on with, and the furthest that the folder has come towards `rounds`."""
-        folder = self._folder
+        folder, self._parameters = self._folder, given.binding.engine.parameters
         kept, done = manifest.read(folder), checkpoints.rounds_in(folder)
         trainer = self._with_secrets(given, has_trained=bool(done) and done[0] > first.round)
         self._behaviour = Behaviour(folder, trainer, first, describe, kept, done)
@@ -83,7 +84,9 @@ class Checkpointer:
                 return self.resume(given, first, describe, goal, rounds)
 
         last, asked = self._last_round(done, goal, first.round, rounds), self._behaviour.asked
-        self._saved = next(checkpoints.intact(folder, lambda at: (at.position(), at), last), None)
+        self._saved = next(
+            checkpoints.intact(folder, lambda at: (at.position(first.weights), at), last), None
+        )
         position = self._saved[0] if self._saved else Position(first)
         trainer.check_budget(position.state, last)
         round, will_train = position.state.round, position.state.round < last
@@ -141,8 +144,8 @@ class Checkpointer:
             checkpoints.release_room(self._folder)
         with self._writing(position):
             self._write_checkpoint(position)
-        if not is_last:
-            checkpoints.reserve_room(self._folder, position.state.round)
+        if not is_last and self._saved:
+            checkpoints.reserve_room(self._saved[1])
         now = time.monotonic()
         self._checkpoint_due = now + max(_SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_TO_SAVING * (now - began))
 
@@ -188,7 +191,8 @@ class Checkpointer:
         if not self._saved or self._saved[0].state.round < state.round:
             self._behaviour.add_line(self._saved[0].state.round if self._saved else state.round, state)
         if not self._saved or self._saved[0] is not position:
-            self._saved = position, checkpoints.write(self._folder, position, checksum, self._saved)
+            written = checkpoints.write(self._folder, position, checksum, self._saved, self._parameters)
+            self._saved = position, written
         checkpoints.prune(self._folder)
 
     @contextmanager

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,13 +49,13 @@ class Checkpoint:
         said = self.contents["ending"]
         return None if said is None else Ending(history.decode(said["metrics"]), said["is_best"])
 
-    def state(self, which: str = "state") -> State:
-        return states.read_parts(self.folder / _FOLDER, self.contents[which])
+    def state(self, which: str = "state", held: Tree | None = None) -> State:
+        return states.read_parts(self.folder / _FOLDER, self.contents[which], held)
 
-    def position(self) -> Position:
-        records, state, best = self.records(), self.state(), None
+    def position(self, held: Tree) -> Position:
+        records, state, best = self.records(), self.state(held=held), None
         if self.contents["best"] is not None:
-            best = state if self.contents["best"]["round"] == state.round else self.state("best")
+            best = state if self.contents["best"]["round"] == state.round else self.state("best", held)
         return Position(state, records, len(records), best, self.ending())
 
     def indexes(self) -> dict[int, states.Index]:
@@ -78,16 +78,20 @@ def intact(folder: Path, read: Callable[[Checkpoint], T], until: int | None = No
             warn(f"{error} The checkpoint of round {round} is passed over for what came before it.")
 
 
-def weights_at(folder: Path, round: int) -> Tree | None:
+def weights_at(folder: Path, round: int, held: Tree) -> Tree | None:
     """None unless that round has a checkpoint whose weights are intact."""
     with suppress(DamagedError):
         index = Checkpoint.read(folder, round).contents["state"]
-        return states.read_parts(folder / _FOLDER, index | {"memory": {}}).weights
+        return states.read_parts(folder / _FOLDER, index | {"memory": {}}, held).weights
     return None
 
 
 def write(
-    folder: Path, position: Position, history_checksum: str, earlier: tuple[Position, Checkpoint] | None
+    folder: Path,
+    position: Position,
+    history_checksum: str,
+    earlier: tuple[Position, Checkpoint] | None,
+    parameters: Collection[str],
 ) -> Checkpoint:
     """Write the arrays that `earlier`, the latest checkpoint, lacks; and then the file that makes them count."""
     indexes = earlier[1].indexes() if earlier else {}
@@ -95,7 +99,7 @@ def write(
     (folder / _FOLDER).mkdir(exist_ok=True)
     for state in filter(None, (position.best, position.state)):
         if state.round not in indexes:
-            indexes[state.round] = states.write_parts(folder / _FOLDER, state, latest)
+            indexes[state.round] = states.write_parts(folder / _FOLDER, state, latest, parameters)
             latest = state, indexes[state.round]
 
     best, ending, lines = position.best, position.ending, None
@@ -131,9 +135,12 @@ def set_aside(folder: Path, after: int) -> None:
             atomic.replace(path, aside / path.name)
 
 
-def reserve_room(folder: Path, round: int) -> None:
-    """Hold room for twice what this round's checkpoint wrote, so that a full disk costs no finished round."""
-    written = sum(path.stat().st_size for path in (folder / _FOLDER).glob(f"round-{round:06}[-.]*"))
+def reserve_room(latest: Checkpoint) -> None:
+    """Hold room for twice what this checkpoint wrote, so that a full disk costs no finished round."""
+    folder, index = latest.folder, latest.contents["state"]
+    frozen = set(index["weights"].values()) - {index["server"]}
+    paths = (folder / _FOLDER).glob(f"round-{index['round']:06}[-.]*")
+    written = sum(path.stat().st_size for path in paths if path.name not in frozen)
     size = min(_LEAST_RESERVE + 2 * written, _MOST_RESERVE)
     with suppress(OSError), (folder / _RESERVE).open("ab", buffering=0) as file:
         held = file.tell()

@@ -60,7 +60,7 @@ def run(
     """
     if minimize is None and maximize is None and validation is not None and not self.model.heads:
         minimize = "objective"
-    goal = _goal(minimize, maximize, patience, evaluate_every, validation is not None)
+    goal = goal_of(minimize, maximize, patience, evaluate_every, validation is not None)
     held_out = {name: data for name, data in (("validation", validation), ("test", test)) if data is not None}
     if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
         raise SettingError(f"callbacks must be a list of functions (state, metrics), not {callbacks!r}.")
@@ -186,7 +186,7 @@ class _Loop:
             )
 
 
-def _goal(
+def goal_of(
     minimize: str | None, maximize: str | None, patience: int | None, every: int, validated: bool
 ) -> Goal:
     for name, value in {"minimize": minimize, "maximize": maximize, "patience": patience}.items():

@@ -1,7 +1,9 @@
 """States as files of arrays: one file for `save_state`, or a run's, which share what has not changed."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,7 +16,7 @@ from fedloom.storage import arrays, atomic
 from fedloom.storage.versioned import DamagedError, checksum, damaged, decode_record, encode_record
 from fedloom.training.memory import Memory
 from fedloom.training.state import State
-from fedloom.trees import Nest
+from fedloom.trees import Nest, Tree, count_bytes
 
 Index: TypeAlias = dict[str, Any]
 """A state's `round`, and the files that hold its `server` state, its `weights` and its clients' `memory`."""
@@ -22,6 +24,8 @@ Index: TypeAlias = dict[str, Any]
 PART = re.compile(r"round-\d+-([0-9a-f]{16})\.safetensors")
 _ENTRY = "fedloom.nest"
 _MEMORY_BYTES_A_FILE = 2**25
+_LEAST_FROZEN_BYTES = 2**20
+_FROZEN_HOME: ContextVar[Path | None] = ContextVar("frozen", default=None)
 
 
 def save_state(state: State, path: str | PathLike[str]) -> None:
@@ -43,16 +47,31 @@ def load_state(path: str | PathLike[str]) -> State:
         raise DataError(f"{quoted(path)} is damaged, or was not written by save_state.") from error
 
 
-def write_parts(folder: Path, state: State, earlier: tuple[State, Index] | None) -> Index:
+@contextmanager
+def frozen_in(folder: Path) -> Iterator[None]:
+    """Runs that begin meanwhile keep their frozen weights here, and have hard links to them."""
+    token = _FROZEN_HOME.set(folder)
+    try:
+        yield
+    finally:
+        _FROZEN_HOME.reset(token)
+
+
+def write_parts(
+    folder: Path, state: State, earlier: tuple[State, Index] | None, parameters: Collection[str]
+) -> Index:
     """Write what has changed since an `earlier` state of the same run, whose files are still there."""
 
-    def write(**nest: Any) -> str:
+    def write(home: Path | None = None, **nest: Any) -> str:
         content, digest = _encode(nest)
         name = f"round-{state.round:06}-{digest[:16]}.safetensors"
-        atomic.write(folder / name, content)
+        if not (home and _linked(home / name, folder / name, content)):
+            atomic.write(folder / name, content)
         return name
 
     weights, memory = _unchanged(state, *earlier) if earlier else ({}, {})
+    for frozen in () if earlier else _frozen_batches(state.weights, parameters):
+        weights |= dict.fromkeys(frozen, write(_FROZEN_HOME.get(), weights=frozen))
     changed = {name: array for name, array in state.weights.items() if name not in weights}
     main = write(weights=changed, server=state.server, aggregator=state.aggregator)
     held = {client_id for entry in memory.values() for client_id in entry["clients"]}
@@ -62,13 +81,17 @@ def write_parts(folder: Path, state: State, earlier: tuple[State, Index] | None)
     return {"round": state.round, "server": main, "weights": weights, "memory": memory}
 
 
-def read_parts(folder: Path, index: Index) -> State:
+def read_parts(folder: Path, index: Index, held: Tree | None = None) -> State:
+    """A weight that equals the one in `held` becomes that very array, so a backbone is not in memory twice."""
+
     def read(name: str) -> Nest:
         if (expected := PART.fullmatch(name)) is None:
             raise damaged(folder, fix="")
         nest, digest = _decode(folder / name)
         if not digest.startswith(expected[1]):
             raise damaged(folder / name, fix="")
+        own = nest.get("weights", {})
+        own |= {key: held[key] for key in own if held and key in held and _is_equal(own[key], held[key])}
         return nest
 
     def memories() -> Iterator[tuple[str, Nest]]:
@@ -84,6 +107,40 @@ def read_parts(folder: Path, index: Index) -> State:
     return State(
         index["round"], weights, files[main]["server"], files[main]["aggregator"], Memory(memories())
     )
+
+
+def _is_equal(one: Array, other: Array) -> bool:
+    return one.dtype == other.dtype and np.array_equal(one, other)
+
+
+def _frozen_batches(weights: Tree, parameters: Collection[str]) -> Iterator[Tree]:
+    """A large backbone has files of its own, which are the same in every run. Writing one copies it twice."""
+    left = {name: array for name, array in weights.items() if name not in parameters}
+    batch = Tree()
+    for name, array in left.items() if count_bytes(left) >= _LEAST_FROZEN_BYTES else ():
+        if batch and count_bytes(batch) + array.nbytes > _MEMORY_BYTES_A_FILE:
+            yield batch
+            batch = {}
+        batch[name] = array
+    if batch:
+        yield batch
+
+
+def _linked(shared: Path, own: Path, content: bytes) -> bool:
+    """False where the file system has no hard links."""
+    with suppress(OSError):
+        shared.parent.mkdir(exist_ok=True)
+        if not (shared.is_file() and shared.read_bytes() == content):
+            # Linked first, so that such a system is not left with a copy that nothing uses.
+            atomic.write(own, content)
+            shared.unlink(missing_ok=True)
+            shared.hardlink_to(own)
+        else:
+            own.unlink(missing_ok=True)
+            own.hardlink_to(shared)
+            atomic.sync_names(own.parent)
+        return True
+    return False
 
 
 def _unchanged(state: State, old: State, index: Index) -> tuple[dict[str, str], dict[str, Any]]:

@@ -73,7 +73,7 @@ def write_document(path: Path, kind: str, contents: Mapping[str, Any], *, indent
     atomic.save(path, json.dumps(document(kind, contents), indent=indent, allow_nan=False).encode() + b"\n")
 
 
-def read_document(path: Path, kind: str) -> dict[str, Any]:
+def read_document(path: Path, kind: str, newest: int | None = None) -> dict[str, Any]:
     """The contents, without the format and the version."""
     try:
         contents = json.loads(path.read_bytes())
@@ -83,7 +83,7 @@ def read_document(path: Path, kind: str) -> dict[str, Any]:
         raise damaged(path, "it is not JSON") from error
     if not isinstance(contents, dict) or contents.pop("format", None) != f"fedloom-{kind}":
         raise ForeignError(f"{quoted(path)} is not fedloom's, and was left alone. Choose another folder.")
-    check_version(contents.pop("version", None), quoted(path))
+    check_version(contents.pop("version", None), quoted(path), newest)
     return contents
 
 

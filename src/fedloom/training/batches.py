@@ -108,9 +108,11 @@ class Loader:
     ) -> "ClientData":
         with self.lock:
             pipeline, rows = pipeline or self.pipeline, self._relabelled(client_id, visit, rows)
+            dropped = 0
             if pipeline.adds and count_rows(rows):
-                rows = pipeline.add(rows, client_id, round)
-            return ClientData(self, pipeline, client_id, round, schedule, visit, [rows])
+                held, rows = count_real_rows(rows), pipeline.add(rows, client_id, round)
+                dropped = held - count_real_rows(rows)
+            return ClientData(self, pipeline, client_id, round, schedule, visit, [rows], dropped)
 
     def ready_made(self, given: Any, client_id: str) -> list[Examples]:
         """As many of a client's ready-made batches as it will train on."""
@@ -164,9 +166,11 @@ class ClientData:
     schedule: Schedule
     visit: Visit
     pieces: list[Examples]
+    dropped: int = 0
+    """The real rows that undersampling left out. They count for its weight and its steps."""
 
     def __post_init__(self) -> None:
-        self.examples = sum(map(count_real_rows, self.pieces))
+        self.examples = sum(map(count_real_rows, self.pieces)) + self.dropped
         self.lengths = self._lengths()
         """The rows in each step."""
         self.uneven: Examples | None = None
@@ -236,7 +240,8 @@ class ClientData:
     def _blocks(
         self, rows: Examples, order: Array, lengths: Array, size: int | None, step: int, all_columns: bool
     ) -> Iterator[Batches]:
-        steps, start = max(1, _BLOCK_ROWS // int(lengths.max())), 0
+        # Patches are small, but each is cut from a copy of its whole image.
+        steps, start = 1 if self.pipeline.cuts_patches else max(1, _BLOCK_ROWS // int(lengths.max())), 0
         for first in range(0, len(lengths), steps):
             counts = lengths[first : first + steps]
             count = int(counts.sum())

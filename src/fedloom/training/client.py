@@ -19,7 +19,7 @@ from fedloom.engines.feed import naming
 from fedloom.engines.tally import Tally, measure
 from fedloom.errors import DataError, FedloomError, ModelError, SettingError, name_of
 from fedloom.optim import Optimizer
-from fedloom.optim.optimizer import check_optimizer
+from fedloom.optim.optimizer import LOCAL_STEPS, check_optimizer
 from fedloom.optim.wrappers import Restricted
 from fedloom.training.batches import ClientData, Loader
 from fedloom.training.conditions import Visit
@@ -120,6 +120,8 @@ class LocalClient(Client):
         # Each training in a round has batches and dropout of its own.
         seed = seeds.integer(data.loader.seed, data.stream("dropout", metrics.steps), self.round, self.id)
         local = data.batches(metrics.steps, all_columns=objective is not None)
+        if LOCAL_STEPS in given:
+            extras[LOCAL_STEPS] = float(local.steps)
         metrics.steps += local.steps
         metrics.processed += local.processed
         metrics.synthetic += local.synthetic
@@ -151,8 +153,9 @@ class LocalClient(Client):
         engine, weights = self._with_loss(), self._whole(weights)
         total: Tree = {name: np.zeros_like(weights[name], engine.float_type) for name in engine.parameters}
         for rows, *_ in self._balanced(Batches.of(rows) for rows, _ in self.data.real_batches(training=True)):
-            found, share = engine.apply(_gradient, weights, rows, self._seed()), len(rows.inputs[0])
-            total = each(lambda old, new, share=share: old + share / self.data.examples * new, total, found)
+            found = engine.apply(_gradient, weights, rows, self._seed())
+            share = len(rows.inputs[0]) / (self.data.examples - self.data.dropped)
+            total = each(lambda old, new, share=share: old + share * new, total, found)
         return total
 
     def apply(

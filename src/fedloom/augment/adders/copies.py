@@ -1,4 +1,4 @@
-"""Adders that make up no values: they repeat a client's rows, or take them from a pool."""
+"""Adders that make up no values: they repeat or thin a client's rows, or take them from a pool."""
 
 from dataclasses import KW_ONLY, dataclass, field
 
@@ -7,9 +7,10 @@ import numpy as np
 from fedloom.augment.adders.base import ByClass, Count, Labels, complete, draw_rows, labels_like, row_classes
 from fedloom.augment.images import reshape_rows
 from fedloom.augment.ranges import check_same_range
-from fedloom.augment.steps import Context, columns_read
-from fedloom.data.examples import SYNTHETIC, Array, Examples, as_examples, copy, count_rows, take
-from fedloom.errors import DataError, SettingError, quoted
+from fedloom.augment.steps import Adder, Context, columns_read
+from fedloom.data.examples import SYNTHETIC, Array, Examples, as_examples, copy, count_rows, is_real, take
+from fedloom.data.labels import rows_by_code
+from fedloom.errors import DataError, SettingError, quoted, real_number
 
 _PREPARE = "Prepare the pool just as the clients' rows are prepared."
 
@@ -46,6 +47,35 @@ class Oversample(FromOwnRows):
 
     def _rows(self, examples: Examples, context: Context) -> Examples:
         return take(examples, self._draw(examples, context)[1])
+
+
+@dataclass(frozen=True)
+class Undersample(Adder):
+    """Leave out rows of a client's larger classes, afresh in each round. It runs with the adders, in their order.
+
+    The client's weight stays as it was, and so do its steps under `match_steps`. One with a single class keeps all.
+
+    Args:
+        ratio: The most rows that a class keeps, for each row of the client's smallest class.
+    """
+
+    ratio: float = 1.0
+
+    def __post_init__(self) -> None:
+        real_number("Undersample: ratio", self.ratio, 1)
+
+    def __call__(self, examples: Examples, context: Context) -> Examples:
+        return take(examples, slice(0))
+
+    def kept(self, examples: Examples, context: Context) -> Array:
+        """The numbers of the rows that stay, in order."""
+        _, held, sizes = np.unique(
+            row_classes(examples, context.label), return_inverse=True, return_counts=True
+        )
+        # Real rows come first, so that a class keeps those before any that were added.
+        order = np.lexsort((context.rng.random(len(held)), ~is_real(examples)))
+        most = int(self.ratio * sizes.min())
+        return np.sort(np.concatenate([rows[:most] for rows in rows_by_code(held, len(sizes), order)]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,14 +6,18 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fedloom.augment.libraries.base import Effects, each_image, own_name, refuse_fixed
 from fedloom.augment.ranges import Range
 from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import OnColumn
+from fedloom.augment.transforms.masks import void_of
 from fedloom.data.examples import Examples
 from fedloom.errors import DataError, SettingError
 from fedloom.global_generators import SEEDING, seeded_numpy, seeded_python
 
+_NEAREST = 0
 _FIXED = {"Normalize", "ToTensorV2"}
 _FOR_ANY_RANGE = {"Blur", "ChannelDropout", "ChannelShuffle", "NoOp"}
 """Besides the spatial transforms."""
@@ -50,6 +54,9 @@ class Albumentations(OnColumn):
                 restore.enter_context(seeded_numpy(int.from_bytes(seed[:4])))
             for part in reversed(parts):  # The outermost is put back first, since it sets those within.
                 restore.callback(part.set_random_state, part.random_generator, part.py_random)
+            for part in parts if context.masks else ():
+                _set_for_now(restore, part, "mask_interpolation", _NEAREST)
+                _set_for_now(restore, part, "fill_mask", _fill_of(part, batch, context))
             self.pipeline.set_random_state(context.rng, random.Random(seed))
             return each_image(batch, context, self, _effects(parts), partial(self._change, parts))
 
@@ -70,10 +77,23 @@ class Albumentations(OnColumn):
                 interpolates = hasattr(part, "interpolation") and hasattr(part, "mask_interpolation")
                 if interpolates and "mask" not in given:
                     # The coordinates then fall between pixels, so a second image is sampled just as the first.
-                    restore.callback(setattr, part, "mask_interpolation", part.mask_interpolation)
-                    part.mask_interpolation = part.interpolation
+                    _set_for_now(restore, part, "mask_interpolation", part.interpolation)
             result = self.pipeline(**arrays, masks=given["coordinates"][None])
         return {key: result[key] for key in arrays} | {"coordinates": result["masks"][0]}
+
+
+def _set_for_now(restore: ExitStack, part: Any, name: str, value: object) -> None:
+    if hasattr(part, name):
+        restore.callback(setattr, part, name, getattr(part, name))
+        setattr(part, name, value)
+
+
+def _fill_of(part: Any, batch: Examples, context: Context) -> object:
+    """The label that the model ignores takes the place of the library's default, which is a class."""
+    own, labels = getattr(part, "fill_mask", None), batch.get(context.label)
+    if own != 0 or labels is None or context.label not in context.masks:
+        return own
+    return void_of(context.label, np.asarray(labels[0]).reshape(1, -1, 1, 1), context) or 0
 
 
 def _nested(pipeline: Any) -> list[Any]:

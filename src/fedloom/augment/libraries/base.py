@@ -14,7 +14,14 @@ from fedloom.augment.ranges import Range, range_of
 from fedloom.augment.steps import USE_PREPROCESS, Context, targets_of
 from fedloom.augment.transforms.base import column_name, image_parts
 from fedloom.augment.transforms.kernels import rounded, sample, working_type
-from fedloom.augment.transforms.masks import border_label, followers, has_shades, images_beside, nearest
+from fedloom.augment.transforms.masks import (
+    border_label,
+    followers,
+    has_shades,
+    images_beside,
+    nearest,
+    void_of,
+)
 from fedloom.data.examples import Array, Examples, copy
 from fedloom.errors import DataError, SettingError, quoted
 
@@ -74,7 +81,7 @@ def coordinates(height: int, width: int) -> Array:
     return np.asarray(np.stack([across, down, np.ones_like(down)], axis=-1) * _UNIT)
 
 
-def follow(masks: Array, images: Array, moved: Array, fill: float = 0) -> Array:
+def follow(name: str, masks: Array, images: Array, moved: Array, context: Context, fill: float = 0) -> Array:
     """`masks`, moved as the `coordinates` of their `images` were. All are batches with their channels last."""
     covered = moved[..., 2].astype(np.float64) / _UNIT
     x, y = (moved[..., axis] / _UNIT / np.maximum(covered, 0.01) for axis in (0, 1))
@@ -84,8 +91,10 @@ def follow(masks: Array, images: Array, moved: Array, fill: float = 0) -> Array:
         outside = np.full_like(outside, np.array(fill).astype(masks.dtype))
         if (outside != fill).any():
             raise DataError(f"a mask of {masks.dtype} cannot hold the fill {fill:g}.")
+    elif (void := void_of(name, masks, context)) is not None:
+        outside = np.full_like(outside, void)
     result = nearest(masks, np.where(covered < 0.5, -1, x), y, outside)
-    if (shaded := has_shades(masks, images)).any():
+    if (shaded := has_shades(name, masks, images, context)).any():
         blend = sample(np, masks[shaded], x[shaded], y[shaded]) * covered[shaded, ..., None].clip(0, 1)
         result[shaded] = rounded(np, blend, masks.dtype)
     return result
@@ -104,7 +113,11 @@ def each_image(
             layouts[mask] = _mask_layout(rows, column_name(rows, mask, context), name, layout, context)
         views = {other: to_channels_last(rows[other], axes) for other, axes in layouts.items()}
         if hasattr(step, "mask") and mask is None and context.label in views:
-            mask = None if has_shades(views[context.label], images).any() else context.label
+            mask = (
+                None
+                if has_shades(context.label, views[context.label], images, context).any()
+                else context.label
+            )
         # The libraries know bytes, and floats in 0..1.
         is_scaled = step.value_range or (effects.needs_range and images.dtype != np.uint8)
         scale = range_of(images, step.value_range) if is_scaled else None
@@ -123,7 +136,7 @@ def each_image(
                     done[other] = rounded(np, made["mask"], dtype)
                 else:
                     fill = effects.mask_fill if other in targets_of(context) else 0
-                    done[other] = follow(view[at], images[at], made["coordinates"], fill)
+                    done[other] = follow(other, view[at], images[at], made["coordinates"], context, fill)
             for key, result in done.items():
                 axes = layouts.get(key, layout)
                 # A grey image that came back in colour keeps its channels, to be refused for its shape.

@@ -80,7 +80,7 @@ class KerasLayer(OnColumn):
         layout = self._layout_of(given, own)
         movers = [part for part in parts if _kind(part) in _MOVING]
         untracked = [type(part).__name__ for part in parts if _kind(part) not in _MOVING | _IN_PLACE]
-        if (movers or untracked) and self.column is None:
+        if (movers or untracked) and (self.column is None or context.masks):
             _refuse_stray_targets(batch, name, context, are_images=layout is not None)
         if layout is None:
             return batch | {name: _like(given, _run(self.layer, [self.layer], given, context.rng))}
@@ -98,7 +98,7 @@ class KerasLayer(OnColumn):
             start = from_channels_last(coordinates(*images.shape[1:3])[None].repeat(len(images), 0), own)
             moved = to_channels_last(_run(self.layer, movers, start, draws), own)
             for other, axes in masks.items():
-                followed = follow(to_channels_last(batch[other], axes), images, moved)
+                followed = follow(other, to_channels_last(batch[other], axes), images, moved, context)
                 changed[other] = from_channels_last(followed, axes)
         return batch | changed
 
@@ -142,7 +142,7 @@ def _kind(part: Any) -> str | None:
 
 def _refuse_stray_targets(batch: Examples, name: str, context: Context, *, are_images: bool) -> None:
     """Nothing can follow a volume or a video, which has no layout here, and rows of uneven shape follow nothing."""
-    for target in (each for each in targets_of(context) if each != name and each in batch):
+    for target in (each for each in (*targets_of(context), *context.masks) if each != name and each in batch):
         is_placed = batch[name].ndim > 2 or are_images
         if is_placed and np.ndim(batch[target][0]) > 1 and (batch[target].ndim == 1 or not are_images):
             raise DataError(

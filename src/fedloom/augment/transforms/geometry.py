@@ -12,7 +12,7 @@ from fedloom.augment.images import to_channels_last
 from fedloom.augment.steps import Context
 from fedloom.augment.transforms.base import BuiltIn, Fill, Lengths, check_factors, column_name, image_parts
 from fedloom.augment.transforms.kernels import fill_colours, places, run_kernel, warp, working_type
-from fedloom.augment.transforms.masks import border_label, followers, has_shades, nearest
+from fedloom.augment.transforms.masks import border_label, followers, has_shades, nearest, void_of
 from fedloom.data.examples import Array, Examples
 from fedloom.errors import DataError, SettingError, real_number, whole_number
 
@@ -146,17 +146,17 @@ def move(steps: Sequence[Geometric], rows: Examples, contexts: Sequence[Context]
             if chosen is not None:
                 matrices, moved = np.where(chosen[:, None, None], matrices, _IDENTITY), moved | chosen
             total = matrices if total is _IDENTITY else total @ matrices
-        masks = [to_channels_last(part[other], axes) for other, axes in beside.items()]
+        masks = {other: to_channels_last(part[other], axes) for other, axes in beside.items()}
         if fill is None:
-            for each in images, *masks:
+            for each in images, *masks.values():
                 _mirror(each, total)
             continue
         # Images of uneven size would each need compiling.
         compiles = contexts[0]._compiles and part is rows
         at = slice(None) if any(step.p == 1 for step in steps) else moved
         if len(total[at]):
-            for mask in masks:
-                mask[at] = _warp_mask(mask[at], images[at], total[at], fill, compiles)
+            for other, mask in masks.items():
+                mask[at] = _warp_mask(other, mask[at], images[at], total[at], fill, compiles, contexts[0])
             images[at] = _warp(images[at], total[at], fill, compiles)
 
 
@@ -172,11 +172,13 @@ def _warp(images: Array, matrices: Array, fill: Fill, compiled: bool) -> Array:
     return run_kernel(warp, compiled, images, from_corner, *colours)
 
 
-def _warp_mask(masks: Array, images: Array, matrices: Array, fill: Fill, compiled: bool) -> Array:
-    """Labels are never blended, and uncovered pixels get one that the mask has."""
+def _warp_mask(
+    name: str, masks: Array, images: Array, matrices: Array, fill: Fill, compiled: bool, context: Context
+) -> Array:
+    """Labels are never blended. Uncovered pixels get the ignored one, or else one that the mask has."""
     matrices = matrices.copy()
     matrices[:, :2, 2] *= masks.shape[1] / images.shape[1]
-    shaded, is_colour = has_shades(masks, images), not isinstance(fill, str)
+    shaded, is_colour = has_shades(name, masks, images, context), not isinstance(fill, str)
     result = np.empty_like(masks)
     if shaded.any():
         alike = (masks.shape[3], masks.dtype) == (images.shape[3], images.dtype)
@@ -185,6 +187,8 @@ def _warp_mask(masks: Array, images: Array, matrices: Array, fill: Fill, compile
     if not shaded.all():
         labels, from_corner = masks[~shaded], _from_corner(matrices[~shaded], masks).astype(np.float32)
         outside = None if fill == "edge" else border_label(labels, lowest=is_colour)
+        if outside is not None and (void := void_of(name, masks, context)) is not None:
+            outside = np.full_like(outside, void)
         result[~shaded] = nearest(labels, *places(np, from_corner, *masks.shape[1:3]), outside)
     return result
 

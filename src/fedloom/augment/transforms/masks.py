@@ -26,9 +26,10 @@ def followers(rows: Examples, name: str, layout: str, context: Context, *, named
     A column that the user `named` moves alone, unless there is a mask.
     """
     others = [other for other, column in rows.items() if column.ndim > 1 and other != name]
-    if not others:
+    if not (others or context.masks):
         return {}
     found = images_beside(rows, name, layout, context)
+    _require_masks(rows, name, found, context)
     targets = targets_of(context)
     read = [other for other in columns_read(rows, context) if other in others]
     labels = [other for other in read if other in targets or other not in context.inputs]
@@ -37,7 +38,7 @@ def followers(rows: Examples, name: str, layout: str, context: Context, *, named
             raise DataError(
                 f"{quoted(name)} is a target, and moves with the inputs. Leave column= out, and one step moves all."
             )
-        return found if found.keys() & set(labels) else {}
+        return found if found.keys() & {*labels, *context.masks} else {}
     size = to_channels_last(rows[name], layout).shape[1:3]
     for other in (each for each in read if each not in found):
         column, first = rows[other], context._first.get(other)
@@ -53,6 +54,30 @@ def followers(rows: Examples, name: str, layout: str, context: Context, *, named
                 f"does not depend on where things are in the image, give the step column={quoted(name)}."
             )
     return found
+
+
+def _require_masks(rows: Examples, name: str, found: dict[str, str], context: Context) -> None:
+    for mask in context.masks:
+        if mask == name:
+            raise DataError(
+                f"{quoted(mask)} is a mask, which moves with the image. Name the image in column=."
+            )
+        if mask not in rows:
+            raise DataError(
+                f"masks= names {quoted(mask)}, but the columns are {', '.join(map(quoted, rows))}. Transforms run "
+                "before preprocess, so name the column that it is made from."
+            )
+        if mask not in found:
+            raise DataError(
+                f"the mask {quoted(mask)} has rows of shape {rows[mask].shape[1:]}, which do not fit images of shape "
+                f"{rows[name].shape[1:]}. Give it their height and width."
+            )
+
+
+def void_of(name: str, masks: Array, context: Context) -> int | None:
+    """The label for what a step uncovers in this column: the one that the model ignores, where that fits."""
+    label = context.ignore if name in targets_of(context) and masks.shape[3] == 1 else None
+    return label if label is not None and np.array(label).astype(masks.dtype) == label else None
 
 
 def remember_targets(rows: Examples, context: Context) -> None:
@@ -73,18 +98,20 @@ def images_beside(rows: Examples, name: str, layout: str, context: Context) -> d
         if other == name or column.dtype.kind not in "biuf":
             continue
         if layout == "flat" and column.shape == rows[name].shape:
-            if other != context.label or column.shape[1] != context.num_classes:
+            if other in context.masks or other != context.label or column.shape[1] != context.num_classes:
                 found[other] = "flat"
         elif axes := _layout_at(column.shape[1:], size, layout):
             found[other] = axes
     return found
 
 
-def has_shades(masks: Array, images: Array) -> Array:
-    """For each row, whether its values may be blended.
+def has_shades(name: str, masks: Array, images: Array, context: Context) -> Array:
+    """For each row, whether its values may be blended. Those of a column that the model calls a mask never are.
 
     That takes two of three signs: it has fractions, it has many values, it is a copy of the image.
     """
+    if name in context.masks:
+        return np.zeros(len(masks), bool)
     flat = masks.reshape(len(masks), -1)
     signs = np.zeros(len(masks), int)
     if masks.dtype.kind == "f":

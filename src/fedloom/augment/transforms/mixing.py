@@ -51,7 +51,10 @@ class MixUp(BuiltIn):
         chosen, partners = self.choose(len(rows[name]), context.rng), _partners(lengths, context.rng)
         shares = context.rng.beta(self.alpha, self.alpha, len(partners)) * chosen
         shares *= _have_weight(rows, partners, context)
-        _blend_columns(rows, _mixed_columns(rows, name, context), name, partners, shares, context)
+        mixed = _mixed_columns(rows, name, context)
+        if context.masks:
+            raise DataError(f"a blend of two images has no mask {quoted(context.masks[0])}. Use CutMix.")
+        _blend_columns(rows, mixed, name, partners, shares, context)
 
 
 @dataclass(frozen=True)
@@ -187,6 +190,8 @@ def _soft_labels(labels: Array, name: str, context: Context) -> Array:
     """The labels in a form that can be blended."""
     told = context._classes.get(name)
     classes = told or (context.num_classes if name == context.label else None)
+    if context.ignore is not None and (labels == context.ignore).any():
+        raise DataError(f"{quoted(name)} has the ignored label {context.ignore}, which cannot be blended.")
     is_float, are_shares = labels.dtype.kind == "f", bool(((labels >= 0) & (labels <= 1)).all())
     if labels.shape[1:] not in ((), (1,)):
         are_ids = told is not None and not any(np.allclose(labels.sum(a), 1, atol=1e-3) for a in (1, -1))

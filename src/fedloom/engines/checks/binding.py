@@ -96,6 +96,8 @@ def _count_classes(engine: Engine, rows: Feed, head: int) -> int | None:
 def _check_batch(engine: Engine, rows: Feed, given: tuple[Array, ...]) -> None:
     """`given` is each head's labels as the user gave them."""
     some = slice(fitting_rows(engine, rows))
+    if engine.predicts_next:
+        _check_shifted(engine, rows)
     rows = rows.map(lambda column: column[some])
     scores = engine.evaluate(engine.initial_weights, rows, 0)
     for index, (labels, head) in enumerate(zip(engine.labels, scores, strict=True)):
@@ -110,6 +112,20 @@ def _check_batch(engine: Engine, rows: Feed, given: tuple[Array, ...]) -> None:
         tally.add(measure(engine, given, some, np.array([len(rows.inputs[0])]), scores))
         tally.result()
     _check_zero_layers(engine, rows)
+
+
+def _check_shifted(engine: Engine, rows: Feed) -> None:
+    """Hugging Face's models shift `labels=` themselves, so its data sets have labels that equal the inputs."""
+    labels, head, target = engine.labels[0], engine.model.heads[0], rows.targets[0]
+    alike = [column for column in rows.inputs if column.shape == target.shape]
+    counted = (target != labels.ignored) & (True if rows.real is None or not alike else rows.real)
+    # A loss of the user's own may shift them, and a metric would not.
+    is_copy = any((column == target)[counted].all() for column in alike)
+    if (labels.kind or head.metrics) and is_copy and len(np.unique(target[counted])) > 1:
+        raise ModelError(
+            f"{quoted(head.target)} has the input's own tokens, so the model would learn to copy them. Each "
+            "label is the next token: x = ids[:, :-1] and y = ids[:, 1:], under a loss that does not shift them."
+        )
 
 
 def _check_activation(labels: Labels, outputs: Array) -> None:

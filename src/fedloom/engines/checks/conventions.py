@@ -13,6 +13,7 @@ from fedloom.engines.feed import make_feed
 from fedloom.engines.layout import Shape, align, from_classes_last, id_axes, same_values, shape_classes_last
 from fedloom.engines.sequences import padded_labels, uneven_columns, width_for
 from fedloom.engines.targets import as_target
+from fedloom.errors import ModelError
 from fedloom.metrics.functions import ignores_order, tried
 
 Loss = Callable[[Array, Array], float]
@@ -39,9 +40,28 @@ def find_conventions(engine: Engine, rows: Examples) -> tuple[Labels, ...]:
                 labels = labels._replace(class_axis=axis)
             if labels.call is not None:
                 target_for = partial(as_target, column, head.target, output=output, engine=engine)
-                labels = _of_own_loss(partial(tried, labels.call), labels, column, output, target_for)
+                loss = partial(tried, labels.call)
+                labels = _of_own_loss(loss, labels, column, output, target_for)
+                if model.ignore is not None:
+                    _require_ignored(loss, target_for(labels), output, model.ignore)
+                    labels = labels._replace(ignored=model.ignore)
         found.append(labels)
     return tuple(found)
+
+
+def _require_ignored(loss: Loss, target: Array, output: Shape, label: int) -> None:
+    """The outputs of a row that has only this label must not matter."""
+    if target.dtype.kind == "b":
+        return
+    labels = np.concatenate([np.full_like(target, label != 1), np.full_like(target, label)])
+    outputs = _filled(2, output)
+    before = loss(labels, outputs.copy())
+    outputs[1] = np.random.default_rng(0).uniform(0.5, 0.9, output)
+    if abs(loss(labels, outputs) - before) > 1e-6 * abs(before):
+        raise ModelError(
+            f"ignore is {label}, but your loss still counts the positions that have that label. Leave them out of "
+            f"it, with a mask such as labels != {label}."
+        )
 
 
 def _class_axis(labels: Labels, row: Shape, output: Shape, input: Shape, uneven: bool) -> ClassAxis | None:

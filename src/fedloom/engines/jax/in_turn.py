@@ -18,6 +18,7 @@ from fedloom.engines.jax.steps import Plan, Planner, Stepper, blank_scores, chan
 from fedloom.engines.keras.step import Carry, Start, form_of, signature, start_of
 from fedloom.engines.padding import Span, in_parts, spans
 from fedloom.optim import Optimizer
+from fedloom.optim.optimizer import LOCAL_STEPS
 from fedloom.trees import Tree, each
 
 _CALL_BYTES = 4 * 2**20
@@ -84,7 +85,7 @@ class _Clients(NamedTuple):
     """What differs between the clients of a group, along a first axis."""
 
     seeds: list[Any]
-    rates: Any
+    extras: Any
     weights: Any
 
 
@@ -167,11 +168,11 @@ class _Queue:
         net, job, count = planner.net, jobs[0], _LARGEST_GROUP if summed else 1
         self._planner, self._jobs, self._stepper = planner, jobs, partial(Stepper, net, optimizer, job)
         self._start = start_of(net, job, planner.place(job.weights), plan.buffers)
-        rates, weights = zip(*((each.extras["learning_rate"], each.weight) for each in jobs), strict=True)
+        own = [name for name in ("learning_rate", LOCAL_STEPS) if name in job.extras]
         self._clients = _Clients(
             planner.seeds(jobs, count),
-            filled(rates, count, net.float_type),
-            filled(weights, count, net.float_type),
+            {name: filled([each.extras[name] for each in jobs], count, net.float_type) for name in own},
+            filled([each.weight for each in jobs], count, net.float_type),
         )
         self._form = Same(optimizer), form_of(job), plan.buffers, summed
 
@@ -263,7 +264,7 @@ def _run_clients(
     @jax.jit
     def step(carry: Carry, client: Any, at: Any) -> tuple[Carry, list[Scores]]:
         own, picks = (
-            start._replace(extras=start.extras | {"learning_rate": clients.rates[client]}),
+            start._replace(extras=start.extras | each(lambda values: values[client], clients.extras)),
             steps.picks[at],
         )
         batch = steps.rows.map(lambda column: jnp.asarray(column).at[picks].get(mode="promise_in_bounds"))

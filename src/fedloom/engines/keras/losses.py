@@ -9,7 +9,8 @@ from keras import ops
 from fedloom.data.examples import Array
 from fedloom.engines.engine import ClassAxis, Labels, Scores
 from fedloom.engines.keras.scope import attributes_restored
-from fedloom.engines.layout import stated_axis
+from fedloom.engines.layout import as_stated
+from fedloom.engines.model import Model
 from fedloom.errors import ModelError, SettingError, quoted
 from fedloom.keras_private import get_keras_mask
 from fedloom.metrics.metric import Kind
@@ -39,7 +40,7 @@ class RowLoss(NamedTuple):
 class Loss:
     """A loss object, name or function, with the arithmetic of `keras.Loss.__call__`."""
 
-    def __init__(self, loss: Any) -> None:
+    def __init__(self, loss: Any, model: Model) -> None:
         try:
             self._loss = loss = keras.losses.get(loss)
         except ValueError:
@@ -50,9 +51,11 @@ class Loss:
         self._call = loss.call if is_plain else loss
         self._reduction = loss.reduction if is_plain else "sum_over_batch_size"
         self._sums = self._reduction in ("sum", "none", None)
-        self.labels = _labels_of(loss)
-        if not self.labels.states_axis and (axis := stated_axis(loss)):
-            self.labels = self.labels._replace(class_axis=axis, states_axis=True)
+        own = _labels_of(loss)
+        self.labels = as_stated(own, loss, model)
+        self._ignored = self.labels.ignored if own.kind and own.ignored is None else None
+        """A label that one of Keras's losses was not told of."""
+        self._moves_axis = own.kind in ("classes", "one_hot") and self.labels.class_axis == "second"
         self.is_known = self.labels.kind is not None and _name_of(loss) not in _ACROSS_ROWS
         """Whether it is one of Keras's own that treat each row by itself."""
         if self.labels.kind is None:
@@ -63,8 +66,12 @@ class Loss:
     def by_row(self, target: Any, output: Any, weights: Any, real: Any = None) -> RowLoss:
         """`real` marks the positions that are not padding, for labels of uneven length."""
         mask = both(get_keras_mask(output), _positions(output, target, real))
-        values = self._values(target, output)
+        counted = None if self._ignored is None else ops.not_equal(target, self._ignored)
+        values = self._values(target if counted is None else target * ops.cast(counted, target.dtype), output)
         mask = both(mask, get_keras_mask(values))
+        if counted is not None:
+            counted = counted if len(counted.shape) == len(values.shape) else ops.all(counted, -1)
+            mask = both(counted, None if mask is None else _spread(mask, counted))
         whole = values if self._sums and weights is None and not len(values.shape) else None
         if not len(values.shape):
             values = ops.broadcast_to(values, ops.shape(output)[:1])
@@ -126,6 +133,11 @@ class Loss:
     def _values(self, target: Any, output: Any) -> Any:
         output = without_logits(wide(output))
         target, kind = ops.cast(target, output.dtype), self.labels.kind
+        if self._moves_axis:
+            output = ops.moveaxis(output, 1, -1)
+            target = ops.moveaxis(target, 1, -1) if kind == "one_hot" else target
+        if kind == "binary" and self._ignored is not None and tuple(output.shape[1:][-1:]) != (1,):
+            output, target = ops.expand_dims(output, -1), ops.expand_dims(target, -1)
         if kind == "classes" and len(target.shape) == len(output.shape) and target.shape[-1] != 1:
             # Soft labels, as MixUp makes them.
             return keras.losses.categorical_crossentropy(target, output, from_logits=self.labels.logits)

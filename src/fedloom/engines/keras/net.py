@@ -58,7 +58,7 @@ class KerasNet:
     def __init__(self, model: Model, net: Any, inputs: Sequence[RowSpec] | None, seed: int) -> None:
         _refuse_what_needs_fit(net)
         self.model, self.net, self.inputs = model, net, inputs
-        self.losses = [Loss(head.loss) for head in model.heads]
+        self.losses = [Loss(head.loss, model) for head in model.heads]
         self.computes_loss = _overrides(net, "compute_loss")
         self._build(seed)
         self.weights = named_weights(net)

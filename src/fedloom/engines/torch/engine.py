@@ -51,6 +51,8 @@ class TorchEngine(PlainEngine):
                 self._net.set_mode(self._template, training=True)
         self.side_by_side = self._template is not None
         self.keeps_float64 = not self.side_by_side
+        if self.side_by_side:  # Threads share these, and a copy on writing is not safe for that.
+            self._place = Placer(lambda array: copied(array, place))
         self._lay_out = Placer(lambda array: laid_out(copied(array, place)))
         self._idle: defaultdict[Role, list[Replica]] = defaultdict(list)
         self._plan: Plan | None = None

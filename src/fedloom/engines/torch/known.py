@@ -98,4 +98,6 @@ def _is_bare(part: Any) -> bool:
 def _is_bare_tensor(tensor: Any) -> bool:
     if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
         return False
+    if tensor.dtype == torch.bfloat16:  # The fast paths copy through NumPy.
+        return False
     return tensor.is_leaf and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

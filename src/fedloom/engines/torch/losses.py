@@ -14,11 +14,12 @@ from torch.nn import functional
 from fedloom.data.examples import Array
 from fedloom.engines.calling import explaining_loss
 from fedloom.engines.engine import Batches, Feed, Labels, Scores
-from fedloom.engines.layout import same_values, stated_axis
+from fedloom.engines.layout import as_stated, same_values
 from fedloom.engines.model import Model
 from fedloom.engines.torch.tensors import as_array
 from fedloom.engines.torch.weights import duplicate
 from fedloom.errors import ModelError, SettingError, quoted
+from fedloom.metrics.likelihood import Perplexity
 
 _IGNORED = -100
 _CLASSES = Labels("classes", True, class_axis="second", states_axis=True)
@@ -46,7 +47,9 @@ def joined(steps: Sequence[Kept], losses: Callable[[Any], Any], outputs: Callabl
     heads = []
     for head in zip(*steps, strict=True):
         first, *others = zip(*head, strict=True)
-        heads.append([as_array(widened(part)) for part in (losses(first), *map(outputs, others))])
+        # A language model's outputs for one step are hundreds of megabytes.
+        others = [each[0] if outputs is torch.cat and len(each) == 1 else outputs(each) for each in others]
+        heads.append([as_array(widened(part)) for part in (losses(first), *others)])
     return heads
 
 
@@ -54,7 +57,8 @@ class Losses:
     """Those of all heads together. Their `rows` are tensors, and under vmap one client's."""
 
     def __init__(self, model: Model, place: Any) -> None:
-        self._model, self._losses = model, [Loss(head.loss, place) for head in model.heads]
+        self._model, self._losses = model, [Loss(head.loss, place, model) for head in model.heads]
+        self.are_known = [loss.is_known for loss in self._losses]
 
     def __call__(self, outputs: Sequence[Any], rows: Feed) -> tuple[Any, Kept]:
         """What the gradient is taken of, and what the step reports."""
@@ -63,7 +67,9 @@ class Losses:
         for head, loss, output, target in zip(heads, self._losses, outputs, rows.targets, strict=True):
             with explaining_loss(target, output):
                 value, reported = loss.step(output, target, rows.weights, rows.real)
-            kept.append((reported, output.detach().clone()) if head.metrics else (reported,))
+            is_enough = loss.is_likelihood(torch.is_floating_point(target), rows.weights)
+            wanted = any(not (is_enough and type(metric) is Perplexity) for metric in head.metrics)
+            kept.append((reported, output.detach().clone()) if wanted else (reported,))
             value = value if head.loss_weight == 1 else head.loss_weight * value
             total = value if total is None else total + value
         return total, kept
@@ -108,27 +114,35 @@ class Losses:
 class Loss:
     """A loss object, name or function `(outputs, labels)`. Its methods take outputs as the network gives them."""
 
-    def __init__(self, loss: Any, place: Any) -> None:
+    def __init__(self, loss: Any, place: Any, model: Model) -> None:
         loss = _resolved(loss)
         called = loss.func if isinstance(loss, partial) else loss
         known = (labels for kind, function, labels in KNOWN if called is function or _is_plain(loss, kind))
         labels, setting = next(known, None), partial(_setting, loss)
         self.is_known = labels is not None
         labels = labels or Labels(None, setting("from_logits", None), as_given=True, call=self._on_arrays)
-        if not labels.states_axis and (axis := stated_axis(loss)):
-            labels = labels._replace(class_axis=axis, states_axis=True)
         ignored = setting("ignore_index", _IGNORED) if labels.kind in ("classes", None) else None
-        self.labels = labels._replace(ignored=ignored)
+        self.labels = as_stated(labels._replace(ignored=ignored), loss, model)
+        if labels.kind == "classes" and self.labels.ignored != ignored:
+            loss = _with(loss, ignore_index=self.labels.ignored)
+        self._masks_flags = labels.kind == "binary" and self.labels.ignored is not None
         self._loss = loss = _moved(loss, place) if self.is_known else loss
         self._unreduced = _unreduced(loss)
         self._reduction = None if self._unreduced is loss else setting("reduction", "mean")
         takes_mean = labels.kind == "classes" and self._reduction == "mean"
         self._class_weight = _setting(loss, "weight", None) if takes_mean else None
+        is_bare = setting("weight", None) is None and not setting("label_smoothing", 0)
+        self._is_likelihood = labels.kind == "classes" and is_bare and not labels.log_probabilities
+
+    def is_likelihood(self, are_soft: bool, weights: Any) -> bool:
+        """Whether it is the negative log-likelihood of such labels."""
+        return self._is_likelihood and not are_soft and weights is None
 
     def step(self, output: Any, target: Any, weights: Any, real: Any) -> tuple[Any, Any]:
         """What the gradient is taken of, and what `training_scores` needs to know of it."""
         real = _positions(output, target, real)
-        if self.is_known and self._reduction == "mean" and weights is None and real is None:
+        is_whole = weights is None and real is None and not self._masks_flags
+        if self.is_known and self._reduction == "mean" and is_whole:
             value = self._call(self._loss, output, target)
             return value, value.detach()
         raw = self._call(self._unreduced, output, target)
@@ -164,9 +178,9 @@ class Loss:
                 counts = counts // target.shape[-1]
             # A mean over no positions is NaN.
             totals = np.where(counts > 0, reported, 0) * counts
-        return Scores(
-            np.repeat(totals / lengths, lengths), outputs, mask, np.repeat(counts / lengths, lengths)
-        )
+        losses, counts = (np.repeat(each / lengths, lengths) for each in (totals, counts))
+        likelihoods = losses if self.is_likelihood(target.dtype.kind == "f", batches.rows.weights) else None
+        return Scores(losses, outputs, mask, counts, likelihoods=likelihoods)
 
     def scores(self, output: Any, target: Any, weights: Any, real: Any) -> Scores:
         """Of one call in inference mode."""
@@ -174,8 +188,9 @@ class Loss:
         raw = self._call(self._unreduced, output, target)
         values, shares = self._weighted(raw, output, target, weights, real)
         losses, counts = (as_array(each.reshape(len(output), -1).sum(1)) for each in (values, shares))
-        mask = self._mask(output, target, real)
-        return Scores(losses, as_array(widened(output)), None if mask is None else as_array(mask), counts)
+        mask = None if (kept := self._mask(output, target, real)) is None else as_array(kept)
+        likelihoods = losses if self.is_likelihood(target.is_floating_point(), weights) else None
+        return Scores(losses, as_array(widened(output)), mask, counts, likelihoods=likelihoods)
 
     def as_target(self, output: Any, labels: Any) -> Any:
         """An objective's labels in the type and shape that the batch's own would have."""
@@ -183,9 +198,11 @@ class Loss:
             return labels
         if self.labels.kind != "classes":
             fits = same_values(tuple(labels.shape), tuple(output.shape))
-            return (labels.reshape(output.shape) if fits else labels).to(output.dtype)
+            return (labels.reshape(output.shape) if fits else labels).to(_beyond_bfloat16(output).dtype)
         if not labels.is_floating_point():
             return labels.long()
+        if self.labels.class_axis == "last":
+            return labels
         # Soft labels have their classes last, unless only the layout of the outputs fits.
         return (
             labels.movedim(1, -1) if labels.shape == output.shape != labels.movedim(-1, 1).shape else labels
@@ -200,7 +217,8 @@ class Loss:
 
     def _mask(self, output: Any, target: Any, real: Any) -> Any:
         """The positions that count, or None for all."""
-        return _both(target != self.labels.ignored, real) if self._are_ids(output, target) else real
+        may_ignore = self._masks_flags or self._are_ids(output, target)
+        return _both(target != self.labels.ignored, real) if may_ignore else real
 
     def _weighted(self, values: Any, output: Any, target: Any, weights: Any, real: Any) -> tuple[Any, Any]:
         """The loss with a first axis of rows, and what each of its values adds to the divisor of a mean."""
@@ -234,6 +252,13 @@ class Loss:
         return values, shares
 
     def _call(self, loss: Any, output: Any, target: Any) -> Any:
+        output = _beyond_bfloat16(output) if self.is_known else output
+        if self._masks_flags:
+            target = target * (target != self.labels.ignored)
+        if self.labels.kind == "classes" and self.labels.class_axis == "last" and output.ndim > 2:
+            # As rows, since torch is several times slower over an axis that is not the last in memory.
+            values = self._call(loss, output.flatten(0, -2), target.flatten(0, output.ndim - 2))
+            return values.reshape(output.shape[:-1]) if values.ndim else values
         if self.labels.kind == "classes" and target.is_floating_point():
             target = target.movedim(-1, 1)
             if self.labels.log_probabilities:
@@ -276,6 +301,10 @@ def widened(values: Any) -> Any:
     return values if values.dtype == torch.float64 else values.float()
 
 
+def _beyond_bfloat16(values: Any) -> Any:
+    return values.float() if values.dtype == torch.bfloat16 else values
+
+
 def _resolved(loss: Any) -> Any:
     if isinstance(loss, str):
         if loss.removesuffix("_loss") not in _NAMES:
@@ -313,11 +342,17 @@ def _unreduced(loss: Any) -> Any:
         return loss
     if _setting(loss, "reduction", "mean") not in ("mean", "sum"):
         return loss
-    if isinstance(loss, nn.Module):
-        twin = copy.copy(loss)
-        twin.reduction = "none"
-        return twin
-    return partial(loss, reduction="none") if "reduction" in inspect.signature(function).parameters else loss
+    takes_it = isinstance(loss, nn.Module) or "reduction" in inspect.signature(function).parameters
+    return _with(loss, reduction="none") if takes_it else loss
+
+
+def _with(loss: Any, **settings: Any) -> Any:
+    """One of torch's own with other settings. The user's stays as it is."""
+    if not isinstance(loss, nn.Module):
+        return partial(loss, **settings)
+    twin = copy.copy(loss)
+    vars(twin).update(settings)
+    return twin
 
 
 def _spread(leading: Any, values: Any) -> Any:

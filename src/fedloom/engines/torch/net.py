@@ -15,10 +15,12 @@ from fedloom.engines.calling import by_head, explaining_model
 from fedloom.engines.device import Device
 from fedloom.engines.engine import Feed, Job, RowSpec
 from fedloom.engines.model import Model
+from fedloom.engines.torch.frozen import shared_frozen, viewing
 from fedloom.engines.torch.hardware import Hardware, device_of
+from fedloom.engines.torch.hugging_face import is_as_loaded
 from fedloom.engines.torch.losses import Losses
 from fedloom.engines.torch.snapshot import Snapshot
-from fedloom.engines.torch.tensors import Stacked, as_array, merged, viewed
+from fedloom.engines.torch.tensors import Stacked, as_array, copied, equal, merged, viewed
 from fedloom.engines.torch.weights import all_tensors, named_tensors
 from fedloom.errors import ModelError, SettingError, quoted
 from fedloom.global_generators import SEEDING
@@ -57,8 +59,10 @@ class TorchNet:
         with SEEDING:
             self.home, self.was_training = device_of(module), module.training
             self._held = [name for name, part in module.named_modules() if module.training > part.training]
+            self._held = [] if is_as_loaded(module) else self._held
             self._floats = [x.dtype for x in module.parameters() if x.is_floating_point()] or [torch.float32]
             self.is_lazy = any(map(nn.parameter.is_lazy, all_tensors(module).values()))
+            self._frozen = {} if self.is_lazy else shared_frozen(module)
         for loss in self.roots[1:]:
             own = set(loss.parameters()) - set(module.parameters()) if isinstance(loss, nn.Module) else ()
             if any(each.requires_grad for each in own):
@@ -91,8 +95,9 @@ class TorchNet:
                 self._built.restore()
             pairs = self._paired(weights)
             # A frozen backbone is neither saved nor loaded.
-            equal = {id(own): new for own, new in pairs if own.device == new.device and torch.equal(own, new)}
-            snapshot = Snapshot(self.roots, equal)
+            twins = pairs if weights else self._paired(self._frozen)
+            kept = {id(own): new for own, new in twins if own.device == new.device and equal(own, new)}
+            snapshot = Snapshot(self.roots, kept)
             undo.callback(snapshot.restore)
             for tensor in snapshot.tensors:
                 if not nn.parameter.is_lazy(tensor) and tensor.is_leaf:
@@ -100,13 +105,20 @@ class TorchNet:
             self._move(snapshot.tensors, self.hardware.place if runs else self.home)
             # In place, so that every view of a weight follows it.
             for own, new in pairs:
-                if id(own) not in equal:
+                if id(own) not in kept:
                     own.data.copy_(new.to(own.device))
             if weights:
                 trained = set(self.parameters)
                 for name, parameter in self.module.named_parameters():
                     parameter.requires_grad = name in trained
             yield
+
+    def placed(self, array: Array) -> Any:
+        """A tensor of a weight, on the device. Writing to it changes nothing else."""
+        for name, twin in self._frozen.items() if self.hardware.place.type == "cpu" else ():
+            if array is self.initial_weights[name]:
+                return twin._lazy_clone()
+        return copied(array, self.hardware.place)
 
     def parameters_of(self, module: Any) -> Tree:
         found = all_tensors(module)
@@ -130,13 +142,33 @@ class TorchNet:
 
     def tensors(self, rows: Feed) -> Feed:
         """`tensor` of each column, but for the inputs that the module takes as they are."""
+        if self._floats[0] == torch.bfloat16:
+            return self._beside_bfloat16(rows)
         if not self._uncast:
             return rows.map(self.tensor)
-        inputs = tuple(
+        return rows._replace(inputs=()).map(self.tensor)._replace(inputs=self._inputs(rows))
+
+    def _beside_bfloat16(self, rows: Feed) -> Feed:
+        """Known losses and weights work in float32, since three digits are too few for a label."""
+
+        def wide(column: Array) -> Any:
+            return (
+                viewed(column, self.hardware.place).float()
+                if column.dtype.kind == "f"
+                else self.tensor(column)
+            )
+
+        pairs = zip(rows.targets, self.losses.are_known, strict=False)
+        targets = tuple(wide(target) if is_known else self.tensor(target) for target, is_known in pairs)
+        weights = None if rows.weights is None else wide(rows.weights)
+        rest = Feed((), (), None, rows.real, rows.others).map(self.tensor)
+        return rest._replace(inputs=self._inputs(rows), targets=targets, weights=weights)
+
+    def _inputs(self, rows: Feed) -> tuple[Any, ...]:
+        return tuple(
             viewed(x, self.hardware.place) if self._uncast.get((at, x.dtype)) else self.tensor(x)
             for at, x in enumerate(rows.inputs)
         )
-        return rows._replace(inputs=()).map(self.tensor)._replace(inputs=inputs)
 
     def extras(self, jobs: Sequence[Job]) -> Nest:
         """An optimizer's, as its step takes them. A rate that all share stays a number, to be read at no cost."""
@@ -214,8 +246,8 @@ class TorchNet:
     def _first(self, name: str, tensor: Any) -> Array:
         if nn.parameter.is_lazy(tensor):
             raise ModelError(f"The lazy weight {quoted(name)} is never used. Remove its layer, or size it.")
-        if tensor.dtype == torch.bfloat16:
-            raise ModelError(f"The weight {quoted(name)} is bfloat16. Pass net.float() instead.")
+        if name in self._frozen:
+            return viewing(self._frozen[name])
         if tensor.is_complex() and name in self.parameters:
             raise ModelError(
                 f"The parameter {quoted(name)} is complex. Keep it as torch.view_as_real gives it."

@@ -11,7 +11,7 @@ import torch
 from torch.func import debug_unwrap
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fedloom.engines.calling import by_head
+from fedloom.engines.calling import by_head, chosen
 from fedloom.engines.engine import Feed, Labels
 from fedloom.engines.objective import Network, Objective, Section
 from fedloom.engines.torch.cut import Cut, Head, submodule
@@ -125,11 +125,11 @@ class TorchNetwork(Network):
             if kind == "named":
                 return self._invoke(submodule(on.module, name), inputs, named, weights, training)
             if kind == "head":
-                return self._head(inputs[0], weights, training)
+                return chosen(self._model, self._head(inputs[0], weights, training))
             inputs, by_name = on.net.arguments(inputs)
             if kind == "features":
                 return self._cut(inputs, by_name | named, weights, training)
-            return self._invoke(on.module, inputs, by_name | named, weights, training)
+            return chosen(self._model, self._invoke(on.module, inputs, by_name | named, weights, training))
 
     def _score(self, outputs: Any) -> None:
         net, rows = self._on.net, self._rows

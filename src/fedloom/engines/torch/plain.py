@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -25,12 +24,13 @@ from fedloom.engines.model import Model
 from fedloom.engines.objective import called
 from fedloom.engines.torch.cut import Cut
 from fedloom.engines.torch.draws import Draws
+from fedloom.engines.torch.hugging_face import is_causal
 from fedloom.engines.torch.net import TorchNet, works
 from fedloom.engines.torch.network import Instance, TorchNetwork
 from fedloom.engines.torch.shortcuts import Products
 from fedloom.engines.torch.snapshot import Snapshot
 from fedloom.engines.torch.step import Steps, as_local, forward, gradients, local_data, where
-from fedloom.engines.torch.tensors import as_array, copied, same
+from fedloom.engines.torch.tensors import as_array, same
 from fedloom.engines.torch.weights import all_tensors, duplicate
 from fedloom.errors import ModelError, quoted
 from fedloom.optim import Optimizer
@@ -59,7 +59,8 @@ class PlainEngine(Engine):
         self.initial_weights, self._hardware, self._inputs = net.initial_weights, net.hardware, inputs
         self.labels = tuple(map(self._guarded, net.losses.labels(module)))
         self._cache = BoundedCache()
-        self._place = Placer(partial(copied, place=net.hardware.place))
+        self._place = Placer(net.placed)
+        self.predicts_next = is_causal(module)
 
     def output_shapes(self, inputs: tuple[RowSpec, ...]) -> tuple[tuple[int, ...], ...]:
         def run() -> tuple[tuple[int, ...], ...]:

@@ -18,6 +18,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedloom.engines.torch.tensors import equal
+
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _UNSET = object()
 # Compilers' caches, and a simulation that a loss may know of, are no part of a model.
@@ -189,7 +191,7 @@ def _put_values(tensor: Any, kind: type, data: Any, values: Any) -> None:
     if tensor.device != data.device or not tensor.is_set_to(data):
         tensor.data = data
     # Compared, since a write through `.data` leaves no other trace, and the memory may be read-only.
-    if not torch.equal(data, values):
+    if not equal(data, values):
         data.copy_(values)
 
 

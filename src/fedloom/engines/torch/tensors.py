@@ -7,12 +7,19 @@ copies and casts are left to NumPy, and `.data` stands in for `detach()`.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch.func import debug_unwrap
 
 from fedloom.data.examples import Array
 from fedloom.trees import Nest
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def numpy_type(dtype: Any) -> np.dtype[Any]:
+    return _BFLOAT16 if dtype == torch.bfloat16 else np.dtype(str(dtype).removeprefix("torch."))
 
 
 def copied(array: Array, place: Any) -> Any:
@@ -25,6 +32,8 @@ def viewed(array: Array, place: Any) -> Any:
 
 
 def as_array(tensor: Any) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(as_array(tensor.data.view(torch.int16)).view(_BFLOAT16))
     return np.asarray((tensor.data if tensor.is_cpu else tensor.data.cpu()).numpy(), order="C")
 
 
@@ -70,9 +79,26 @@ def same(tensor: Any, other: Any) -> bool:
     one, two = debug_unwrap(tensor), debug_unwrap(other)
     if one.shape != two.shape:
         return False
-    return bool(torch.equal(one, two) or ((one == two) | (one.isnan() & two.isnan())).all())
+    return equal(one, two) or bool(((one == two) | (one.isnan() & two.isnan())).all())
+
+
+def equal(tensor: Any, other: Any) -> bool:
+    """`torch.equal`, which reads nothing of two tensors that still share their memory by copy-on-write."""
+    if is_shared(tensor) and is_shared(other):
+        ours, theirs = ((x.const_data_ptr(), x.shape, x.stride(), x.dtype) for x in (tensor, other))
+        if ours == theirs:
+            return True
+    return bool(torch.equal(tensor, other))
+
+
+def is_shared(tensor: Any) -> bool:
+    """Whether its memory is copied on writing, as it is on asking for `data_ptr()`."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return bool(is_plain and torch._C._has_storage(tensor) and torch._C._is_cow_tensor(tensor))
 
 
 def _on(array: Array, place: Any) -> Any:
+    if array.dtype == _BFLOAT16:
+        return _on(array.view(np.int16), place).view(torch.bfloat16)
     tensor = torch.from_numpy(array)
     return tensor if place.type == "cpu" else tensor.to(place)

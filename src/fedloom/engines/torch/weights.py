@@ -9,6 +9,7 @@ from torch import nn
 
 from fedloom.engines.closures import rebound
 from fedloom.engines.torch.snapshot import reachable
+from fedloom.engines.torch.tensors import is_shared
 from fedloom.errors import ModelError
 from fedloom.trees import Tree
 
@@ -59,7 +60,7 @@ def replace(module: Any, tensors: Tree, *, aliases: bool) -> Callable[[], None]:
 
 
 def memory_of(tensors: Iterable[Any]) -> set[int]:
-    return {each.untyped_storage().data_ptr() for each in tensors}
+    return {x.untyped_storage()._cdata if is_shared(x) else x.untyped_storage().data_ptr() for x in tensors}
 
 
 def share_memory(tensors: Iterable[Any]) -> bool:
@@ -90,6 +91,8 @@ def duplicate(module: Any, place: Any = None, *, views: bool = False) -> Any:
 
 
 def _twin(tensor: Any, place: Any, views: bool) -> Any:
+    if isinstance(tensor, nn.Parameter) and is_shared(tensor) and tensor.device == place:
+        return nn.Parameter(tensor.data._lazy_clone(), tensor.requires_grad)
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(tensor.data.to(place, copy=not views), tensor.requires_grad)
     return tensor.detach().to(place, copy=True).requires_grad_(tensor.is_leaf and tensor.requires_grad)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from fedloom.data.federation import Federation
 from fedloom.errors import SettingError, quoted, real_number
 from fedloom.experiments.data import as_federation, rows_by_client
 from fedloom.experiments.file.building import Builder, parameters_of, typed
-from fedloom.experiments.file.catalogue import catalogue, is_code, path_in
+from fedloom.experiments.file.catalogue import catalogue, is_code, kinds_for, path_in
 from fedloom.experiments.messages import at, call, unknown
 from fedloom.experiments.pool import Pool, is_private
 
@@ -47,7 +47,8 @@ class _Steps(Builder):
     """The keys that got a placeholder."""
 
     def all(self, tables: list[Any]) -> list[Any]:
-        made = [self.make(each, f"augment.{i}", ["augment"]) for i, each in enumerate(tables)]
+        kinds = kinds_for(get_args(fl.augment.Step), "augment")
+        made = [self.make(each, f"augment.{i}", ["augment"], kinds) for i, each in enumerate(tables)]
         with at("augment"):
             schedule(made)
         return made

@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, ForwardRef, Literal, Union, get_args, get_origin
 
 from fedloom.errors import SettingError, name_of, quoted
-from fedloom.experiments.file.catalogue import ROOMS, catalogue, is_code, public, run_code
+from fedloom.experiments.file.catalogue import ROOMS, catalogue, is_code, kinds_for, makes, public, run_code
 from fedloom.experiments.messages import at, call, unknown
 
 _KINDS: dict[Any, tuple[tuple[type, ...], str]] = {
@@ -36,12 +36,12 @@ class Builder:
     folder: Path
     may_run_code: bool = True
 
-    def make(self, table: Any, key: str, rooms: Sequence[str]) -> Any:
-        """The object that a table describes. A bare name is a table with only a type."""
+    def make(self, table: Any, key: str, rooms: Sequence[str], kinds: Sequence[type] | None = None) -> Any:
+        """The object that a table describes, of one of `kinds`. A bare name is a table with only a type."""
         if is_code(table):
             return self.code(table, key)
         kind, given = typed(table, key)
-        maker = self.maker(kind, key, rooms)
+        maker = self.maker(kind, key, rooms, kinds)
         supplied = self.supplied(maker, key)
         arguments = self.arguments(given, parameters_of(maker, but=supplied), key, rooms)
         with at(key):
@@ -51,13 +51,16 @@ class Builder:
         """The arguments that a file does not give."""
         return {}
 
-    def maker(self, name: str, key: str, rooms: Sequence[str]) -> Callable[..., Any]:
+    def maker(
+        self, name: str, key: str, rooms: Sequence[str], kinds: Sequence[type] | None = None
+    ) -> Callable[..., Any]:
         if is_code(name):
             if not callable(found := self.code(name, f"{key}.type")):
                 raise SettingError(f"{key}.type: {quoted(name)} is not a function or a class.")
             return found  # type: ignore[no-any-return]
         if name not in (known := catalogue(rooms)):
-            raise SettingError(f'{key}.type: {unknown("type", name, known)} Your own is "file.py:name".')
+            fitting = [each for each, maker in known.items() if kinds is None or makes(maker, kinds)]
+            raise SettingError(f'{key}.type: {unknown("type", name, fitting)} Your own is "file.py:name".')
         return known[name]
 
     def code(self, reference: str, key: str) -> Any:
@@ -91,13 +94,14 @@ class Builder:
     def value(self, value: Any, hint: Any, key: str, rooms: Sequence[str] = ()) -> Any:
         """`rooms` are those of the enclosing call, where a type is looked for first if `hint` names none."""
         choices, own = _choices(hint), _rooms_of(hint)
+        kinds = kinds_for(choices if own else [], key)
         # TOML has no null, so "none" stands for it where no other text could be meant.
         if value == "none" and NoneType in choices and not _fits(value, choices):
             return None
         if is_code(value) or (isinstance(value, dict) and "type" in value):
-            return self.make(value, key, own or [*rooms, *ROOMS])
+            return self.make(value, key, own or [*rooms, *ROOMS], kinds)
         if isinstance(value, dict | str) and own and str not in choices:
-            return self.make(value, key, own)
+            return self.make(value, key, own, kinds)
         with at(key):
             check(value, hint)
         match value, [get_args(each) for each in choices if type(value) in _kind(each)[0]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import fedloom as fl
+from fedloom.augment.transforms.base import OnColumn
 from fedloom.errors import SettingError, quoted, user_code
 from fedloom.experiments.messages import unknown
 from fedloom.experiments.models import CNN, MLP, Linear
@@ -26,7 +27,7 @@ ROOMS = (
     "conditions",
     "Ray",
 )
-_READERS = ("from_table", "from_image_folder", "from_files", "load")
+_READERS = ("from_table", "from_image_folder", "from_mask_folder", "from_files", "load")
 _CODE = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
 
 
@@ -52,6 +53,21 @@ def public(room: str) -> dict[str, Any]:
         case "losses":
             return dict(inspect.getmembers(import_module("keras").losses, inspect.isclass))
     return {name: getattr(getattr(fl, room), name) for name in getattr(fl, room).__all__}
+
+
+def kinds_for(hints: Iterable[Any], key: str) -> list[type]:
+    """The classes that fit a key, which has these annotations."""
+    if key.endswith(".loss"):
+        return [import_module("keras").losses.Loss]
+    kinds = [each for each in hints if inspect.isclass(each)]
+    # Steps are any callables, and have no class in common.
+    return [*kinds, OnColumn, fl.augment.EachExample] if fl.augment.Adder in kinds else kinds
+
+
+def makes(maker: Callable[..., Any], kinds: Iterable[type]) -> bool:
+    """Whether what it gives is of one of these kinds."""
+    made = maker if inspect.isclass(maker) else inspect.signature(maker).return_annotation
+    return inspect.isclass(made) and issubclass(made, tuple(kinds))
 
 
 def _is_maker(thing: Any) -> bool:

@@ -11,7 +11,9 @@ import numpy as np
 
 from fedloom.data.examples import count_rows
 from fedloom.data.federation import Federation
+from fedloom.data.times import TIME
 from fedloom.errors import DataError, SettingError, name_of, quoted
+from fedloom.experiments.data import as_federation
 from fedloom.experiments.file.building import Builder, parameters_of, typed
 from fedloom.experiments.file.catalogue import path_in
 from fedloom.experiments.file.tables import Table
@@ -20,15 +22,18 @@ from fedloom.readers.files import from_files
 from fedloom.readers.images import from_image_folder
 from fedloom.readers.listing import list_files
 from fedloom.readers.load import load
+from fedloom.readers.masks import from_mask_folder
 from fedloom.readers.table import from_table
 from fedloom.readers.table.read import tables_of
+from fedloom.readers.table.selection import as_keys
 from fedloom.runs.fingerprints import digest
 
 _PARTS = ("test", "validation", "pool")
 _HINTS = dict.fromkeys(_PARTS, float | str | dict[str, Any] | None) | {"task": Literal["classes", "quantity"]}
+_HINTS |= {"group": str | int, "order": str | int | list[str | int], "gap": int, "windows": dict[str, Any]}
 _OWN = {key: Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=_HINTS[key]) for key in _HINTS}
 _PATHS = ("source", "path", "files", "cache_dir")
-_LEARNED = ("features", "categorical", "classes", "fill", "size")
+_LEARNED = ("features", "categorical", "classes", "fill", "size", "positive", "ignore", "threshold")
 _MOST_NUMBERED_CLASSES = 20
 
 
@@ -45,8 +50,14 @@ class DataReader:
         reading = {"type": kind} | {name: value for name, value in given.items() if name not in _PARTS}
         # All keys are checked before anything is read.
         checked = self._arguments(table, "data")[1]
+        checked |= {name: None for name in _PARTS if checked.get(name) == "none"}
         found = self._once(reading, "data", None)
         parts = {"train": found[0], "test": found[1]} if isinstance(found, tuple) else {"train": found}
+        parts |= {name: checked[name] for name in ("group", "order", "gap") if name in checked}
+        if self._arguments(table, "data")[0] is from_table:
+            parts |= {"order": TIME} if "order" in parts else {}
+            if isinstance(parts.get("group"), int):
+                parts["group"] = parts["train"].encoding["names"][parts["group"]]
         tables = {
             name: self._table_of(reading, checked[name])
             for name in _PARTS
@@ -89,7 +100,7 @@ class DataReader:
         if differing & {"type", "load"}:
             return
         reader, first = self._arguments(table, key)[0], self._source_key(table)
-        if reader in (from_table, from_files, from_image_folder, load):
+        if reader in (from_table, from_files, from_image_folder, from_mask_folder, load):
             with at(key):
                 ours, theirs = (self._files(reader, each[first]) for each in (table, reading))
             shared = {path for path in ours if not theirs.isdisjoint([path, *path.parents])}
@@ -126,6 +137,12 @@ class DataReader:
         # The experiment partitions the rows itself, under its own seed.
         not_here = ["like", "partition", "seed"] if "partition" in parameters_of(reader) else ["like"]
         parameters = parameters_of(reader, but=not_here) | _OWN
+        if misplaced := [
+            name for name in ("baselines", "threshold") if name in given and name not in parameters
+        ]:
+            raise SettingError(
+                f"{key}: {quoted(misplaced[0])} is a plain key, which goes above the first [table]."
+            )
         # Their keys are the table's own words, and a column may be named "type".
         plain = {k: given.pop(k) for k in ("labels", "replace") if k in given and reader is from_table}
         return reader, self.builder.arguments(given, parameters, key) | plain
@@ -139,7 +156,24 @@ class DataReader:
         return self._read[name]
 
     def _load(self, reader: Callable[..., Any], arguments: dict[str, Any], like: Any) -> Any:
-        task = arguments.pop("task", None)
+        windows = arguments.pop("windows", None)
+        found = self._rows(reader, arguments, like)
+        if windows is None:
+            return found
+        settings = self.builder.arguments(windows, parameters_of(Federation.windows, but=["self"]), "windows")
+        cut = [
+            as_federation(part).windows(**settings)
+            for part in (found if isinstance(found, tuple) else [found])
+        ]
+        return tuple(cut) if isinstance(found, tuple) else cut[0]
+
+    def _rows(self, reader: Callable[..., Any], arguments: dict[str, Any], like: Any) -> Any:
+        task, group, order, _ = (arguments.pop(name, None) for name in ("task", "group", "order", "gap"))
+        if reader is from_table and like is None:
+            # The table has to carry the columns that it is split by.
+            arguments |= {} if group is None else {"keep": [*as_keys(arguments.get("keep")), group]}
+        if reader is from_table and order is not None:
+            arguments.setdefault("time", order)
         arguments |= {name: self._paths(arguments[name]) for name in _PATHS if name in arguments}
         if like is not None and "like" in parameters_of(reader):
             arguments = {name: arguments[name] for name in arguments if name not in _LEARNED} | {"like": like}
@@ -172,6 +206,8 @@ def _table(arguments: dict[str, Any], task: str | None) -> Federation:
     if "like" not in arguments and arguments.get("label") is None:
         raise SettingError('the key "label" is missing. Name the column to predict.')
     table: Federation = call("from_table", from_table, **arguments)
+    if "multi_label" in (table.encoding or {}):
+        return table
     if table.classes is not None:
         if task == "quantity":
             raise SettingError(

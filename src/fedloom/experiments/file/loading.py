@@ -34,7 +34,10 @@ _KEYS = (
     "training",
     "augment",
     "calibrate",
+    "threshold",
+    "baselines",
 )
+_OF_THE_DATA = ("group", "order", "gap", "positive", "test", "validation")
 _NEEDED = ("rounds", "data", "algorithm")
 _STUDY = parameters_of(Study, but=["experiments", "tuning_seeds"])
 
@@ -106,6 +109,8 @@ def _check_keys(table: Table, known: Sequence[str], key: str) -> None:
         for name in table:
             if name in TRAINING_KEYS and name not in known:
                 raise SettingError(f"{quoted(name)} belongs in the table [training], as training.{name}.")
+            if name in _OF_THE_DATA and "data" in known:
+                raise SettingError(f"{quoted(name)} belongs in the table [data], as data.{name}.")
             if name not in known:
                 raise unknown("key", name, known)
 
@@ -139,6 +144,7 @@ def _experiment(file: Path, tables: Table, reader: DataReader) -> Experiment:
     if isinstance(given := tables.get("calibrate", False), dict):
         given = builder.arguments(given, calibration.KEYS, "calibrate")
     settings["calibrate"] = None if given == "none" else given
+    settings |= {key: tables[key] for key in ("threshold", "baselines") if tables.get(key, "none") != "none"}
     settings["model"] = _model(builder, tables.get("model", {}))
     settings |= reader.parts(tables["data"])
     settings["augment"] = augmentation(builder, tables, settings)
@@ -146,7 +152,7 @@ def _experiment(file: Path, tables: Table, reader: DataReader) -> Experiment:
 
 
 def _made(builder: Builder, table: Any, key: str, room: str, kind: type) -> Any:
-    if not isinstance(made := builder.make(table, key, [room]), kind):
+    if not isinstance(made := builder.make(table, key, [room], [kind]), kind):
         raise SettingError(
             f"{key}: it must be of fl.{room}.{kind.__name__}'s kind, not {type(made).__name__}."
         )

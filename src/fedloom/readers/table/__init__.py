@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedloom.data.encodings import encoding_of
+from fedloom.data.encodings import NEWEST, encoding_of
 from fedloom.data.examples import Array, Examples, take
 from fedloom.data.federation import Federation
 from fedloom.data.fills import Encoding, Filled, fills_in
@@ -19,6 +19,7 @@ from fedloom.data.source import Ids, Source
 from fedloom.errors import DataError, SettingError, quoted, warn
 from fedloom.partition import ByColumn, Partitioner
 from fedloom.readers.memory import InMemory, from_arrays
+from fedloom.readers.table import roles
 from fedloom.readers.table.cells import as_words, is_text
 from fedloom.readers.table.encoding import Column, encode, encode_labels, learn_feature
 from fedloom.readers.table.notation import MISSING, is_number, respelled, two_spellings
@@ -34,7 +35,7 @@ class _Label(Enum):
 
 def from_table(
     source: object,
-    label: Key | _Label | None = _Label.AS_IN_LIKE,
+    label: Key | Sequence[Key] | _Label | None = _Label.AS_IN_LIKE,
     client: Key | None = None,
     features: Iterable[Key] | None = None,
     partition: Partitioner | None = None,
@@ -55,13 +56,19 @@ def from_table(
     labels: Mapping[Any, object] | None = None,
     missing: str | float | Iterable[str | float] = (),
     replace: Mapping[Any, Mapping[Any, object]] | None = None,
+    positive: str | float | Iterable[str | float] | None = None,
+    time: Key | Sequence[Key] | None = None,
+    dates: Iterable[Key | Sequence[Key]] = (),
+    date_format: str | None = None,
+    embed: Iterable[Key] = (),
 ) -> Federation:
     """A table's rows as a float64 matrix `x` and labels `y`, held in memory.
 
     Args:
         source: A CSV, TSV, ARFF, Parquet, Arrow or xlsx file, a DataFrame or an Arrow table. A folder, pattern,
             list or `{id: table}` gives one client a table, all encoded alike.
-        label: The column to predict, by name or position. None reads rows that have no label.
+        label: The column to predict, by name or position. None reads rows that have no label. A list gives `y`
+            a column for each, of numbers or of yes and no.
         client: The column that names each row's client.
         features: The columns of `x`. By default all the others but rows' ids, in the table's order. Words
             become one column of zeros and ones for each value.
@@ -85,6 +92,14 @@ def from_table(
             and the key "" stands for every missing label.
         missing: More ways to write a missing value, such as "unknown" or -999.
         replace: `{column: {old: new}}`, which does for any column what `labels` does for the label.
+        positive: The label, or the labels, that count as positive. `y` is 1 for them and 0 for all others.
+        time: The column of each row's date or time; or its parts, such as year, month, day and hour. It becomes
+            the column "time", for `split_examples(order="time")` and `windows`, and is no feature by default.
+        dates: Columns to make features of: the years since 1970, and the place in the year, the week and the day.
+            An entry may be a list of parts, as for `time`.
+        date_format: How dates are written, as in "%d/%m/%Y", where the table leaves a doubt.
+        embed: Columns to number for an embedding. Each becomes an int64 column of its own name, from 1, with 0
+            for a value that is missing or new. `encoding["embed"]` lists the values.
     """
     learned = encoding_of(like, "table")
     if isinstance(partition, ByColumn) and client is None and partition.name not in ("x", "y"):
@@ -98,12 +113,26 @@ def from_table(
         if learned is None:
             raise SettingError("Name the column to predict with label=, or pass label=None if there is none.")
         label = learned["label"]
-    listed = None if features is None else as_keys(features)
-    chosen = Selection(label, client, listed, as_keys(drop), as_keys(categorical), as_keys(keep), learned)
+    keys, listed = as_keys(label), None if features is None else as_keys(features)
+    label, several = (keys[0], []) if len(keys) == 1 else (None, keys)
+    dated, embedded = list(map(as_keys, [dates] if isinstance(dates, str | int) else dates)), as_keys(embed)
+    if learned is not None:
+        dated, embedded = (
+            [f["columns"] for f in learned["features"] if "date" in f],
+            list(learned.get("embed", ())),
+        )
+    reserved = [*several, *as_keys(time), *(key for parts in dated for key in parts), *embedded]
+    chosen = Selection(
+        label, client, listed, as_keys(drop), as_keys(categorical), as_keys(keep), learned, reserved
+    )
+    if (positive is not None and (label is None or classes is not None)) or (several and classes is not None):
+        raise SettingError(
+            "positive= and classes= are each for one column of labels. Give label= and one of them."
+        )
     named, replacements = as_classes(classes), _replacements(label, labels, replace)
     by_mean, gap_words = learned["fills_by_mean"] if learned else fill is None, _gap_words(missing, learned)
 
-    as_text = chosen.text_columns(bool(named))
+    as_text = chosen.text_columns(bool(named) or positive is not None)
     as_text = None if as_text is None else [*as_text, *replacements, *(learned or {}).get("replace", ())]
     reading = Reading(header, decimal, None, sheet, chosen.names(), as_text, separator, label)
     reading = changed(reading, missing=gap_words, infinity_is_missing=not by_mean)
@@ -111,7 +140,12 @@ def from_table(
     first = next(iter(sheets.values()))
     if is_implied and isinstance(label, str) and not first.has(label):
         raise first.error(f" has no column {quoted(label)}. If it has no labels, pass label=None.")
-    sheets, new_values = _replace(sheets, replacements, chosen)
+    if positive is not None and label is not None and learned is None:
+        column = Column.find(label, list(sheets.values()))
+        own = [key for key in replacements if first.name(key) == column.name]
+        renamed = {old: new for key in own for old, new in replacements.pop(key).items()}
+        replacements[label], named = roles.as_two_classes(column, positive, renamed)
+    sheets, new_values = _replace(sheets, replacements, chosen, list(map(first.name, several)))
     tables = list(sheets.values())
     if not any(len(table.rows) for table in tables):
         raise DataError(f"{first.where} has no rows of data.")
@@ -128,19 +162,40 @@ def from_table(
     if learned is None:
         columns = without_ids(columns, declared, others.get("y")) if listed is None else columns
         pairs = [learn_feature(column, declared=column.name in declared, fill=fill) for column in columns]
-        encoded, values = map(list, zip(*pairs, strict=True))
+        pairs += [pair for parts in dated for pair in roles.date_features(parts, tables, date_format, fill)]
+        encoded, values = [feature for feature, _ in pairs], [numbers for _, numbers in pairs]
+        columns = [*columns, *(Column.find(feature["name"], tables) for feature in encoded[len(columns) :])]
+        numbered = dict(roles.learn_ids(key, tables) for key in embedded)
     else:
-        encoded = learned["features"]
-        units = [feature.get("unit", "") if "fill" in feature else None for feature in encoded]
-        values = [None if unit is None else c.numbers(unit) for c, unit in zip(columns, units, strict=True)]
+        encoded, numbered = learned["features"], learned.get("embed", {})
+        parts = roles.learned_dates(encoded, tables, date_format)
+        values = [
+            parts[at]
+            if at in parts
+            else column.numbers(feature.get("unit", ""))
+            if "fill" in feature
+            else None
+            for at, (column, feature) in enumerate(zip(columns, encoded, strict=True))
+        ]
+    if not (columns or numbered or learned):
+        raise first.error(" has no column left for features.")
     if named is None and "y" in others:
         _refuse_sums(tables, [others["y"], *(column for column in values if column is not None)])
-    others |= _as_text(chosen.kept, tables)
+    if several:
+        if used := [c.name for c in columns if c.name in map(first.name, several)]:
+            raise SettingError(f"The label {quoted(used[0])} is among features=. Take it out.")
+        others["y"] = roles.several_labels(several, tables, are_flags=(learned or {}).get("multi_label"))
+    others |= _as_text(chosen.kept, tables) | roles.id_columns(numbered, tables)
+    others |= roles.time_column(as_keys(time), tables, date_format) if time is not None else {}
 
     ids, sizes, order = Ids(sheets), [len(table.rows) for table in tables], None
     if client is not None:
         ids, sizes, order = _by_column(Column.find(client, tables), declared)
-    x, gaps = encode(encoded, columns, values, order, by_mean=by_mean)
+    x, gaps = (
+        encode(encoded, columns, values, order, by_mean=by_mean)
+        if columns
+        else (np.zeros((sum(sizes), 0)), "")
+    )
     examples = {"x": x, **(others if order is None else take(others, order))}
     if partition is None:
         rows: Source = InMemory(ids, examples, sizes)
@@ -148,14 +203,16 @@ def from_table(
         rows = from_arrays(examples, partition, seed).source
     encoding = learned or {
         "kind": "table",
-        "version": VERSION,
-        "label": None if target is None else target.name,
+        "version": NEWEST if several or dated or numbered else VERSION,
+        "label": list(map(first.name, several)) or (None if target is None else target.name),
         "classes": named,
         "features": encoded,
         "fills_by_mean": by_mean,
         "names": list(first.names),
         "has_header": first.has_header and not isinstance(first.reading.header, Sequence),
         **({"missing": gap_words} if gap_words else {}),
+        **({"embed": numbered} if numbered else {}),
+        **({"multi_label": others["y"].dtype.kind == "i"} if several else {}),
         **({"replace": new_values} if new_values else {}),
     }
     if gaps and by_mean:
@@ -198,7 +255,7 @@ def _replacements(label: Key | None, labels: object, replace: object) -> dict[Ke
 
 
 def _replace(
-    sheets: dict[str, Sheet], given: Mapping[Key, Mapping[str, str]], chosen: Selection
+    sheets: dict[str, Sheet], given: Mapping[Key, Mapping[str, str]], chosen: Selection, several: list[str]
 ) -> tuple[dict[str, Sheet], dict[str, dict[str, str]]]:
     """The sheets with new values, those of `like` included, and the replacements by their columns' names."""
     first, by_name = next(iter(sheets.values())), dict[str, dict[str, str]]()
@@ -215,7 +272,7 @@ def _replace(
             column = sheet.find(name)
             columns[column], olds, is_emptied = _replaced(sheet, column, new, is_id=name == client)
             met |= {(name, old) for old in olds}
-            if name in (label, client):
+            if name in (label, client) or name in several:
                 stays &= ~is_emptied
         sheet = changed(sheet, columns=columns)
         results[table] = sheet if stays.all() else sheet.keep(stays)

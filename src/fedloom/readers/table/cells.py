@@ -88,8 +88,8 @@ def unit_of(sheet: Sheet, column: int) -> str | None:
 def _unusable(sheet: Sheet, column: int) -> DataError:
     return DataError(
         f"{sheet.where}: column {quoted(sheet.names[column])} holds {sheet.columns[column].type}, not "
-        "numbers or words. Leave it out with drop=, list it in categorical= if its values are names, or read it with "
-        "from_files."
+        "numbers or words. Leave it out with drop=, list it in dates= or, if its values are names, in categorical=, "
+        "or read it with from_files."
     )
 
 
@@ -170,7 +170,8 @@ def _no_number(sheet: Sheet, row: int, column: int, text: str, mark: str) -> Dat
     fault = f"{sheet.at(row, column)}: {quoted(text[:60])} is not a plain number like 1234{mark}5"
     if re.match(r"\d+([-/.])\w+\1\d+\b", text):
         return DataError(
-            f"{fault}, but a date. Leave the column out with from_table's drop=, or list it in categorical=."
+            f"{fault}, but a date. Make features of it with from_table's dates=, name it as time=, or leave it "
+            "out with drop=."
         )
     return DataError(
         f"{fault}. Tell from_table what it is: no value (missing=[{quoted(text[:60])}]), a number "

@@ -18,7 +18,10 @@ from fedloom.readers.table.notation import MISSING, SPREADSHEET_ERRORS, respelle
 from fedloom.readers.table.sheet import Key, Sheet, listed, replacing
 
 Feature: TypeAlias = dict[str, Any]
-"""`{"name", "fill"}` and any `"unit"` for numbers, where a fill of None leaves NaN, or `{"name", "categories"}`."""
+"""`{"name", "fill"}` and any `"unit"` for numbers, where a fill of None leaves NaN, or `{"name", "categories"}`.
+
+A part of a date is a number that also has its `"date"`, and the `"columns"` and `"format"` that it is read from.
+"""
 
 MAX_CATEGORIES = 10_000
 MAX_WIDENING = 20
@@ -132,7 +135,7 @@ def _learn_words(column: Column, *, declared: bool, is_label: bool = False) -> l
         raise column.first.error(
             f": column {quoted(column.name)} has {len(words):,} values in {len(rows):,} rows ({listed(words, 3)}), "
             f"as ids and free text do. List it in drop=, or in categorical=, which takes up to {MAX_CATEGORIES:,} "
-            "values."
+            "values; or in embed=, to number them for an embedding."
         )
     if not declared and (pair := two_spellings(words)):
         raise _spelled_twice(column, *pair, is_label=is_label)
@@ -159,13 +162,17 @@ def learn_feature(column: Column, *, declared: bool, fill: float | None) -> tupl
     values = None if declared else column.numbers_unless_words()
     if values is None:
         return {"name": column.name, "categories": _learn_words(column, declared=declared)}, None
+    unit = {"unit": column.unit} if column.unit else {}
+    return number_feature(column.name, values, fill) | unit, values
+
+
+def number_feature(name: str, values: Array, fill: float | None) -> Feature:
     if fill is None:
         missing = np.isnan(values)
         present = values[~missing] if missing.any() else values
         fill = float(np.sum(present / len(present)))  # Dividing first cannot overflow.
         fill = float(np.clip(fill, present.min(), present.max())) if 0 < len(present) < len(values) else fill
-    unit = {"unit": column.unit} if column.unit else {}
-    return {"name": column.name, "fill": None if math.isnan(fill) else float(fill), **unit}, values
+    return {"name": name, "fill": None if math.isnan(fill) else float(fill)}
 
 
 def encode(
@@ -186,8 +193,8 @@ def encode(
         raise DataError(
             f"{widest.first.where}: column {quoted(widest.name)} has {max(widths):,} categories, so x would be "
             f"{rows:,} by {width:,}, or {rows * width / 2**27:,.1f} GiB. Past 1 GiB, the limit is {MAX_WIDENING} "
-            "columns of x for each feature. Leave it out with drop=, or carry it as text with keep= and number it "
-            "in map()."
+            "columns of x for each feature. Leave it out with drop=, or number its values for an embedding with "
+            "embed=."
         )
     x, lines, filled = np.zeros((rows, width)), dict[int, Array](), []
     starts = accumulate([0, *widths])
@@ -209,6 +216,7 @@ def encode(
     for start in range(0, rows if lines else 0, block):
         taken = slice(start, start + block) if order is None else order[start : start + block]
         x[start : start + block, places] = np.array([line[taken] for line in lines.values()]).T
+    filled = list(dict.fromkeys(filled))
     return x, ", ".join(filled[:12]) + (", ..." if len(filled) > 12 else "")
 
 

@@ -26,7 +26,7 @@ _COUNTER = re.compile(
 )
 
 
-def as_keys(keys: Iterable[Key] | None) -> list[Key]:
+def as_keys(keys: Key | Iterable[Key] | None) -> list[Key]:
     if keys is None:
         return []
     if isinstance(keys, set | frozenset):
@@ -43,9 +43,18 @@ class Selection:
     categorical: Sequence[Key]
     kept: Sequence[Key]
     learned: Mapping[str, Any] | None
+    reserved: Sequence[Key] = ()
+    """Columns with a part of their own, which are not features by default."""
 
     def __post_init__(self) -> None:
-        for key in [*self._roles(), *(self.features or ()), *self.dropped, *self.categorical, *self.kept]:
+        for key in [
+            *self._roles(),
+            *(self.features or ()),
+            *self.dropped,
+            *self.categorical,
+            *self.kept,
+            *self.reserved,
+        ]:
             if isinstance(key, bool) or not isinstance(key, str | numbers.Integral):
                 raise SettingError(f"A column is given by its name or its position, not by {key!r}.")
         if self.dropped and self.features is not None:
@@ -58,7 +67,7 @@ class Selection:
         """The names that a header must have. A number in quotes may be that of a nameless column."""
         if self.learned is not None and not self.learned["has_header"]:
             return []
-        keys = [*self._roles(), *self.kept, *(self.features or ())]
+        keys = [*self._roles(), *self.kept, *self.reserved, *(self.features or ())]
         keys += [feature["name"] for feature in self.learned["features"]] if self.learned else []
         names = [key for key in keys if isinstance(key, str) and not key.isdecimal()]
         # The header lacks the names that were made up for a repeated or a nameless column.
@@ -66,7 +75,12 @@ class Selection:
 
     def text_columns(self, has_classes: bool) -> list[Key] | None:
         """The columns to keep as they are spelled, or None for all."""
-        keys = [*self.categorical, *self.kept, *([] if self.client is None else [self.client])]
+        keys = [
+            *self.categorical,
+            *self.kept,
+            *self.reserved,
+            *([] if self.client is None else [self.client]),
+        ]
         if self.learned is not None:
             if not self.learned["has_header"]:
                 return None
@@ -89,7 +103,7 @@ class Selection:
 
     def _named_like(self, sheet: Sheet, learned: Mapping[str, Any]) -> Sheet:
         names = learned["names"]
-        unlabelled = [name for name in names if name != learned["label"]]
+        unlabelled = [name for name in names if name not in as_keys(learned["label"])]
         if self.label is None and sheet.used_width <= len(unlabelled):
             if len(sheet.names) > len(unlabelled) and unlabelled != names[: len(unlabelled)]:
                 raise DataError(
@@ -117,7 +131,8 @@ class Selection:
         ignored = {fold(key if isinstance(key, str) else first.name(key)): key for key in self.dropped}
         if self.learned is not None:
             names = [feature["name"] for feature in self.learned["features"]]
-            if given is not None and given != list(map(first.find, names)):
+            plain = [feature["name"] for feature in self.learned["features"] if "date" not in feature]
+            if given is not None and given != list(map(first.find, plain)):
                 raise SettingError(f"like= was read with the features {listed(names)}. Leave features= out.")
             if used := [key for name, key in ignored.items() if name in map(fold, names)]:
                 raise SettingError(f"like= was read with the feature {quoted(used[0])}. Leave drop= out.")
@@ -134,7 +149,7 @@ class Selection:
             raise SettingError(
                 f"The label, {quoted(first.name(self.label))}, is among features=. Take it out."
             )
-        if not given:
+        if not (given or self.reserved):
             raise first.error(f" has no column left for features. It has {listed(first.names)}.")
         return [Column.find(first.names[i], sheets) for i in given]
 
@@ -143,7 +158,7 @@ class Selection:
         names = [key for key in self.dropped if isinstance(key, str)]
         by_name = {first.find(n) for n in names if first.has(n) or not any(sheet.has(n) for sheet in sheets)}
         positions = [key for key in self.dropped if not isinstance(key, str)]
-        taken = {*roles, *first.index, *by_name, *map(first.find, [*self.kept, *positions])}
+        taken = {*roles, *first.index, *by_name, *map(first.find, [*self.kept, *self.reserved, *positions])}
         others = [
             i for i in range(len(first.names)) if i not in taken and first.repeats.get(i) not in by_name
         ]
@@ -186,7 +201,7 @@ def without_ids(columns: Sequence[Column], declared: set[str], labels: Array | N
     """The columns that are features by default. An id would teach a model the file's order, and often the label."""
     ids = {column.name: column for column in columns if column.name not in declared and _is_id(column)}
     kept = [column for column in columns if column.name not in ids]
-    if not kept:
+    if columns and not kept:
         raise DataError(
             f"{columns[0].first.where} has no features but {listed(list(ids))}, which only tells the rows "
             "apart. To use it all the same, list it in features=."

@@ -27,7 +27,7 @@ from fedloom.training.cohorts import Participant, Sample
 from fedloom.training.executor import Outputs, is_summed
 from fedloom.training.memory import Memory
 from fedloom.training.outputs import ClientOutput
-from fedloom.trees import count_bytes
+from fedloom.trees import Tree, count_bytes
 
 _WAVE_BYTES = 2**29
 
@@ -73,6 +73,10 @@ class RayExecutor:
         if not sample.present:
             return
         pool, summed = self._opened(), is_summed(algorithm, sample)
+        if isinstance(whole := assignment.broadcast.get("weights"), dict):
+            held = self._untrained()
+            weights = {name: None if x is held.get(name) else x for name, x in whole.items()}
+            assignment = assignment._replace(broadcast=assignment.broadcast | {"weights": weights})
         message = assignment, turn._replace(blank=_no_blank)
         sent = ray.put(pack_parts({"The server's broadcast": assignment.broadcast}, message))
         wanted = [user._setup.hex() for user in pool.users]
@@ -118,10 +122,14 @@ class RayExecutor:
         parts |= {"batch_size, epochs, steps or rate_scale": loader.schedules, "The clients": self._clients}
         setup = Setup(
             engine.model, self._clients, algorithm, loader.pipeline, loader.schedules, loader.seed,
-            self.device, self._asked.cores, loader.first, form_of(engine.initial_weights),
+            self.device, self._asked.cores, loader.first, form_of(engine.initial_weights), self._untrained(),
         )  # fmt: skip
         with tied_to(engine.model.net):
             return pack_parts(parts, setup)
+
+    def _untrained(self) -> Tree:
+        engine = self.loader.binding.engine
+        return {name: x for name, x in engine.initial_weights.items() if name not in engine.parameters}
 
     def _wave_size(self, pool: Pool) -> int:
         each = self._algorithm.client.reply_bytes(count_bytes(self.loader.binding.engine.initial_weights))

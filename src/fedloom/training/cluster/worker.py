@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import ray
 
 from fedloom.aggregate import Turn
@@ -44,6 +45,8 @@ class Setup(NamedTuple):
     first: tuple[str, Examples] | None
     """Rows to build the network on."""
     form: list[Any]
+    untrained: Tree
+    """The starting weights that are no parameters. A broadcast has None for each that is still the same."""
 
 
 class Task(NamedTuple):
@@ -120,7 +123,9 @@ def _set_up(frameworks: Frameworks, packed: Packed) -> tuple[Setup, Loader]:
                 "The model function builds a network with other weights on a Ray worker than it does here. Have "
                 "it build the same one each time, or pass the network itself."
             )
-    return setup, loader
+    own = loader.binding.engine.initial_weights
+    same = {name: own[name] for name, array in setup.untrained.items() if np.array_equal(own[name], array)}
+    return setup._replace(untrained=setup.untrained | same), loader
 
 
 def _train(
@@ -128,6 +133,9 @@ def _train(
 ) -> tuple[Any, list[Any]]:
     source, algorithm = setup.clients if task.source is None else task.source, setup.algorithm
     assert source is not None
+    if isinstance(sent := assignment.broadcast.get("weights"), dict):
+        weights = {name: setup.untrained[name] if x is None else x for name, x in sent.items()}
+        assignment = assignment._replace(broadcast=assignment.broadcast | {"weights": weights})
     sample, executor = Sample(source, task.present, None, turn.cohort), ThreadExecutor(loader, setup.cores)
     outputs = executor.client_updates(algorithm, assignment, sample, Memory(task.memory), turn)
     if algorithm.aggregator is None:

@@ -19,14 +19,16 @@ def write_json(path: Path, kind: str, contents: Mapping[str, Any]) -> None:
     write_document(path, kind, json.loads(text, parse_constant=lambda _: None))
 
 
-def read_json(path: Path, kind: str, keys: Iterable[str]) -> dict[str, Any]:
+def read_json(path: Path, kind: str, keys: Iterable[str], newest: int | None = None) -> dict[str, Any]:
     """The contents, which must have these keys."""
-    if not (contents := read_document(path, kind)).keys() >= set(keys):
+    if not (contents := read_document(path, kind, newest)).keys() >= set(keys):
         raise damaged(path)
     return contents
 
 
-def check_ours(folder: Path, what: str, mark: str, kind: str | None = None) -> None:
+def check_ours(
+    folder: Path, what: str, mark: str, kind: str | None = None, newest: int | None = None
+) -> None:
     """Refuse a folder that has things in it, unless `mark` is among them.
 
     If the mark is a document of some `kind`, also refuse another program's, or a newer fedloom's.
@@ -41,4 +43,4 @@ def check_ours(folder: Path, what: str, mark: str, kind: str | None = None) -> N
         )
     if kind and mark in names:
         with suppress(DamagedError):
-            read_document(folder / mark, kind)
+            read_document(folder / mark, kind, newest)

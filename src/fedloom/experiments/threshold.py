@@ -1,0 +1,83 @@
+"""A decision threshold, chosen on validation data."""
+
+import numbers
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from fedloom.errors import DataError, SettingError, real_number
+from fedloom.evaluation.pooled import curves_of
+from fedloom.experiments.data import Data
+from fedloom.simulation import Simulation
+from fedloom.training.state import State
+
+Threshold: TypeAlias = float | Literal["f1", "balanced_accuracy"] | Mapping[str, float] | None
+
+
+def declared(given: Threshold) -> float | str | dict[str, float] | None:
+    """The rule, checked, as JSON."""
+    if isinstance(given, numbers.Real):
+        return real_number("threshold", given, 0, 1, ends="[]")
+    if isinstance(given, Mapping) and list(given) in (["recall"], ["precision"]):
+        return {key: real_number(f"threshold: {key}", least, 0, 1, ends="(]") for key, least in given.items()}
+    if given is None or (isinstance(given, str) and given in ("f1", "balanced_accuracy")):
+        return given
+    raise SettingError(
+        'threshold must be a probability, "f1", "balanced_accuracy", or the least recall or precision that will '
+        f"do, as in {{ recall = 0.9 }}; not {given!r}."
+    )
+
+
+def check(given: Threshold, simulation: Simulation, validation: Data | None) -> None:
+    """Raise now what `choose` would raise after the training, where that can be known."""
+    if given is None:
+        return
+    if simulation.binding.num_classes != 2 or len(simulation.model.heads) != 1:
+        raise SettingError(
+            "threshold is for two classes. For a table with more, say which count with positive=."
+        )
+    if isinstance(given, numbers.Real):
+        return
+    if validation is None:
+        raise SettingError(
+            "threshold is chosen on validation data, and never on the test rows. Hold some out: validation = 0.2."
+        )
+    for curve in curves_of(simulation, simulation.init(), validation):
+        if curve.positives.sum() in (0, curve.rows.sum()):
+            raise DataError(
+                "The validation rows are all of one class, so they choose no threshold. Hold out more."
+            )
+
+
+def choose(given: Threshold, simulation: Simulation, state: State, validation: Data | None) -> float | None:
+    """None if there is no rule, or the model has diverged."""
+    if (rule := declared(given)) is None or isinstance(rule, float):
+        return rule
+    assert validation is not None
+    if not (curves := curves_of(simulation, state, validation)):
+        return None
+    scores = curves[0].scores()
+    if isinstance(rule, str):
+        return curves[0].threshold(int(scores[rule].argmax()))
+    ((name, least),) = rule.items()
+    if not (is_enough := scores[name] >= least - 1e-12).any():
+        raise DataError(
+            f"No threshold reaches a {name} of {least:g} on the validation rows: the best is {scores[name].max():.3g}. "
+            "Ask for less and run again, which trains no round anew."
+        )
+    other = scores["precision" if name == "recall" else "recall"]
+    return curves[0].threshold(int(np.where(is_enough, other, -1).argmax()))
+
+
+@contextmanager
+def deciding_at(simulation: Simulation, threshold: float | None) -> Iterator[None]:
+    """The named metrics predict the second class from this probability up."""
+    engine = simulation.binding.engine
+    before = engine.labels
+    engine.labels = tuple(labels._replace(threshold=threshold) for labels in before)
+    try:
+        yield
+    finally:
+        engine.labels = before
