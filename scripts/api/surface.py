@@ -17,6 +17,11 @@ ROOTS = ("fedloom", "fedloom.tff")
 INTERNAL = {
     "Adaptive": {"moved"},
     "Aggregator": {"parts"},
+    "Clock": {"is_always_available"},
+    "DPFTRL": {"first_buffers", "sensitivity", "takes_turns"},
+    "DPSGD": {"delta_for", "plan"},
+    "DifferentialPrivacy": {"takes_turns"},
+    "SecureSum": {"decoded", "step"},
     "ClientRule": {"trains_once"},
     "Algorithm": {"check", "is_personal", "is_plain", "shared", "weight", "weights_for"},
     "AggregationFactory": {"recipe"},
@@ -29,7 +34,7 @@ INTERNAL = {
     "Model": {"arrange", "arrange_outputs", "input_columns"},
     "Only": {"allows"},
     "Pool": {"keep", "rows_of"},
-    "Simulation": {"check_budget", "engine_of", "renewed", "with_secrets"},
+    "Simulation": {"check_budget", "engine_of", "needs_secrets", "renewed", "with_secrets"},
     "Turn": {"secrets"},
     "Value": {"each"},
 }

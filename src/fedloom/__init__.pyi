@@ -10,6 +10,7 @@ from . import metrics as metrics
 from . import ops as ops
 from . import optim as optim
 from . import partition as partition
+from . import privacy as privacy
 from . import sampling as sampling
 from .data.describe import Description as Description
 from .data.examples import Examples as Examples
@@ -39,6 +40,7 @@ from .runs import load_state as load_state
 from .runs import save_state as save_state
 from .runs.history import Run as Run
 from .simulation import Simulation as Simulation
+from .training.clock import Clock as Clock
 from .training.cluster import Ray as Ray
 from .training.memory import Memory as Memory
 from .training.state import State as State

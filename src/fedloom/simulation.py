@@ -3,7 +3,6 @@
 from os import PathLike
 from typing import Any
 
-from fedloom.aggregate.privacy import noise_in
 from fedloom.data.fills import holds_features
 from fedloom.data.source import as_id
 from fedloom.data.standardize import Standardize
@@ -34,8 +33,10 @@ class Simulation(Trainer):
         augment: Transforms and adders, from `fl.augment` or your own.
         rate_scale: What a client's learning rate is multiplied by.
         sampler: One from `fl.sampling`, or a function `(ids, count, round, rng) -> ids`.
-            None is `Uniform()`, or `Poisson()` under differential privacy.
+            None is `Uniform()`, or `Poisson()` under differential privacy, or `Cyclic()` under DP-FTRL.
         conditions: What goes wrong with some clients, from `fl.conditions`.
+        privacy: `fl.privacy.DPSGD(...)`, which protects each row. Whole clients are protected by an aggregator.
+        clock: `fl.Clock(...)`, for simulated time. Under FedBuff, `clients_per_round` is how many train at once.
         seed: Fixes the cohorts, the batches, dropout, augmentation, and a model function's weights. Under
             differential privacy, cohorts and noise come from secrets instead.
         workers: Clients that train side by side. None is one for each core. `fl.Ray(...)` is a cluster.
@@ -81,7 +82,7 @@ class Simulation(Trainer):
             threshold: With two classes, the probability from which the second is predicted.
         """
         is_scaled = isinstance(self.model.preprocess, Standardize) or self.model.target_scale
-        if noise_in(self.algorithm.aggregator) and is_scaled:
+        if self.is_private and is_scaled:
             warn(
                 "The folder holds the model's Standardize. If the clients' rows fitted it, no epsilon covers it."
             )

@@ -243,6 +243,15 @@ def test_privacy_even_in_a_round_that_nobody_joins(holder):
     assert_same_state(there.step(run.state, [])[0], here.step(run.state, [])[0])
 
 
+def test_dp_sgd_beneath_a_secure_sum_with_clients_in_flight(holder):
+    algorithm = fl.algorithms.fedbuff(SGD(0.1), buffer=3, aggregator=fl.aggregate.SecureSum(4.0))
+    privacy, clock = fl.privacy.DPSGD(1.0, 1.0, noise_seed=0), fl.Clock(fl.conditions.LogNormal(1.0))
+    pair = both(
+        linear(), rows((7, 16, 3, 12, 5, 9)), algorithm, clients_per_round=5, privacy=privacy, clock=clock
+    )
+    assert_same_run(*(sim.run(4) for sim in pair))
+
+
 def test_hooks_and_the_users_aggregator_run_here_in_the_cohorts_order(holder, monkeypatch):
     @dataclass(frozen=True)
     class Fading(Mean):

@@ -89,3 +89,33 @@ def test_splits_are_no_clients_and_masks_no_class(tmp_path):
         fl.from_mask_folder(tmp_path)
     with pytest.raises(fl.FedloomError, match="Use from_mask_folder"):
         fl.from_image_folder(tmp_path / "train")
+
+
+@pytest.mark.parametrize("ink", [(0, 0, 0), (255, 255, 255), (255, 0, 0)])
+def test_what_is_transparent_is_the_background(tmp_path, ink):
+    drawn = np.where((IDS == 1)[..., None], [*ink, 255], [9, 9, 9, 0]).astype(np.uint8)
+    np.testing.assert_array_equal(fl.from_mask_folder(write(tmp_path, drawn))["all"]["y"], IDS == 1)
+
+
+def test_a_threshold_does_not_blank_masks_of_zeros_and_ones(tmp_path):
+    write(tmp_path, ((IDS == 1) * np.array([1, 255, 1, 255])[:, None, None]).astype(np.uint8))
+    with pytest.raises(fl.FedloomError, match="only 0 and 1"):
+        fl.from_mask_folder(tmp_path, threshold=127)
+    clients = fl.from_mask_folder(tmp_path, classes={0: "0", 1: "1", 255: "1"})
+    np.testing.assert_array_equal(clients["all"]["y"], IDS == 1)
+
+
+@pytest.mark.slow
+def test_an_automatic_model_ignores_what_the_masks_do(tmp_path):
+    import keras
+
+    def net(input_shape, outputs):
+        return keras.Sequential([keras.Input(input_shape), keras.layers.Conv2D(outputs, 1)])
+
+    clients = fl.from_mask_folder(write(tmp_path, np.where(IDS == 2, 255, IDS).astype(np.uint8)), ignore=255)
+    algorithm, model = fl.algorithms.fedavg(fl.optim.SGD(0.1)), fl.experiments.AutoModel(net)
+    outcome = fl.experiments.Experiment(clients, model, algorithm, 1, test=clients.pooled()).run(
+        tmp_path / "run"
+    )
+    assert {"dice", "iou"} <= outcome.test.keys()
+    assert np.sum(outcome.confusion_matrix) == (IDS < 2).sum()

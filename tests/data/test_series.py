@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import fedloom as fl
-from fedloom.data.windows import overlap_in
+from fedloom.data.overlap import overlap_in
 from fedloom.experiments.data import Apart, split
 
 
@@ -111,3 +111,75 @@ def test_images_tables_and_separate_sequences_are_no_windows():
         np.zeros((9, 4, 2)),
     ):
         assert overlap_in({"x": x}) == 0
+
+
+def test_saved_or_pooled_windows_share_no_row_whatever_order_is_stated():
+    steps = np.arange(200.0)
+    parts = {
+        name: {"x": (steps + at)[:, None], "y": steps + at + 0.5, "time": steps}
+        for name, at in [("a", 0), ("b", 1000)]
+    }
+    windows = fl.from_clients(parts).windows(8, 2)
+    for cut in fl.from_clients(dict(windows.items())), windows.pooled():
+        for apart in Apart(), Apart(order="time"):
+            found = split(cut, 0.2, 0.2, None, 0, None, apart=apart)
+            sides = [found.task.rows, found.validation, found.test]
+            used = [steps_in(each.pooled() if isinstance(each, fl.Federation) else each) for each in sides]
+            assert sum(map(len, used)) == len(set().union(*used)) > 390
+
+
+def test_with_no_times_each_series_gives_up_its_own_latest_rows():
+    train, test = (
+        series(20, shop=np.arange(20) // 10).windows(2, group="shop").split_examples(0.25, order="time")
+    )
+    assert test["a"]["y"].ravel().tolist() == [8.5, 9.5, 18.5, 19.5]
+    assert not steps_in(train["a"]) & steps_in(test["a"])
+
+
+def test_with_no_times_rows_that_were_shuffled_or_dropped_make_no_windows():
+    table = pa.table({"load": np.arange(30.0) % 7, "v": [None, *np.arange(29) + 0.5]})
+    dropped = fl.from_table(table, "v", labels={"": None})
+    shuffled = fl.from_table(table.slice(1), "v", partition=fl.partition.IID(2))
+    for clients in dropped, shuffled, series().split_examples(0.2)[0]:
+        with pytest.raises(fl.FedloomError, match="shuffled or some left out"):
+            clients.windows(3).pooled()
+    assert len(dropped.windows(3, regular=False).pooled()["x"]) == 26
+
+
+DAYS = np.datetime64("2023-12-30") + np.arange(40)
+
+
+@pytest.mark.parametrize(
+    ("forms", "format"),
+    [
+        ({"at": "%Y%m%d"}, None),
+        ({"at": "%Y%m%d%H"}, None),
+        ({"date": "%Y-%m-%d", "hour": "%H"}, None),
+        ({"day": "%d", "month": "%m", "year": "%y"}, "%d %m %y"),
+    ],
+)
+def test_a_time_and_a_value_are_a_series_however_the_date_is_written(forms, format):
+    columns = {name: [f"{day:{form}}" for day in DAYS.tolist()] for name, form in forms.items()}
+    clients = fl.from_table(
+        pa.table(columns | {"v": np.arange(40) + 0.5}), "v", time=list(forms), date_format=format
+    )
+    assert np.array_equal(clients["all"]["time"], DAYS)
+    assert clients.windows(4, past_labels=True)["all"]["x"].shape == (36, 4, 1)
+
+
+@pytest.mark.parametrize("parts", [["year", "week"], ["year", "quarter"], ["day", "month", "year"]])
+def test_parts_of_a_date_are_not_taken_for_others(parts):
+    table = pa.table(
+        {name: [2024 if name == parts[0] == "year" else 3] * 2 for name in parts} | {"v": [0.5, 1.5]}
+    )
+    with pytest.raises(fl.FedloomError, match="stands where a date's"):
+        fl.from_table(table, "v", time=parts)
+
+
+def test_new_rows_may_have_their_dates_in_another_form():
+    def table(form):
+        return pa.table({"at": [f"{day:{form}}" for day in DAYS.tolist()], "v": np.arange(40) + 0.5})
+
+    train = fl.from_table(table("%d/%m/%Y"), "v", dates=["at"])
+    for form in "%Y-%m-%d", "%d %b %Y", "%m/%d/%Y":
+        assert np.array_equal(fl.from_table(table(form), like=train)["all"]["x"], train["all"]["x"])

@@ -187,7 +187,7 @@ def test_partition_and_feature_order():
     ("options", "message"),
     [
         ({}, "label="),
-        ({"label": ["y"]}, "name or its position"),
+        ({"label": [["y"]]}, "name or its position"),
         ({"label": 5}, "none at position 5"),
         ({"label": 0}, "one column's position and another's name"),
         ({"label": "y", "features": ["y", "a"]}, "among features"),

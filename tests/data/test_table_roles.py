@@ -110,3 +110,18 @@ def test_ids_for_embeddings_count_from_one(tmp_path):
     with pytest.warns(fl.FedloomWarning, match='had no "c"'):
         new = read(tmp_path, "film,user\nc,7\nb,007\n", None, like=table)["all"]
     assert (new["user"].tolist(), new["film"].tolist(), new["x"].shape) == ([2, 1], [0, 2], (2, 0))
+
+
+def test_rows_with_no_header_are_not_shifted_by_an_id(tmp_path):
+    (tmp_path / "train.csv").write_text("1.5,7,0\n2.5,3,1\n0.5,6,1\n3.5,7,0\n")
+    (tmp_path / "new.csv").write_text("1,1.5,7\n2,2.5,3\n")
+    train = fl.from_table(tmp_path / "train.csv", -1, classes=[0, 1])
+    assert len(fl.from_table(tmp_path / "train.csv", None, like=train)["all"]["x"]) == 4
+    with pytest.raises(fl.FedloomError, match="where the training table had its labels"):
+        fl.from_table(tmp_path / "new.csv", None, like=train)
+
+
+def test_rows_that_lack_one_of_several_labels_can_be_left_out(tmp_path):
+    (tmp_path / "t.csv").write_text("v,a,b\n0.5,1,0\n1.5,,1\n2.5,0,\n3.5,0,1\n")
+    rows = fl.from_table(tmp_path / "t.csv", ["a", "b"], labels={"": None})["all"]
+    assert rows["y"].tolist() == [[1, 0], [0, 1]]

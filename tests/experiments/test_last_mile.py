@@ -157,7 +157,7 @@ def test_another_threshold_trains_no_round_again(home):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("data.validation=none", "needs validation data"),
+        ("data.validation=none", "chosen on validation data"),
         ("threshold=best", 'threshold must be a probability, "f1"'),
         ('baselines=["alone"]', 'baselines must list "local"'),
         ("group=patient", "belongs in the table [data]"),
@@ -314,3 +314,38 @@ def test_a_study_reports_baselines_over_its_seeds(home, tmp_path):
     base = load_experiment(home / "e.toml", ["rounds=2"])
     Study.vary(base, {"plain": {}, "thinned": {"augment": [fl.augment.Undersample()]}}, seeds=2).run(tmp_path)
     assert "An interval is 95%, over the seeds." in fl.experiments.write_report(tmp_path).read_text()
+
+
+def test_no_table_of_a_folder_is_overwritten_by_its_scores(home):
+    before = (table := home / "test/east.csv").read_bytes()
+    assert "would be lost" in " ".join(
+        fedloom("predict", home / "model", home / "test", "--out", table, code=1).split()
+    )
+    assert table.read_bytes() == before
+
+
+def test_under_ditto_the_exported_threshold_is_the_exported_model_s(home, tmp_path):
+    experiment = load_experiment(home / "e.toml").changed(baselines=(), rounds=5)
+    experiment = experiment.changed(algorithm=fl.algorithms.ditto(fl.optim.SGD(0.5), mu=0.01))
+    experiment.run(tmp_path / "run")
+    with pytest.warns(UserWarning, match="server's model"):
+        experiment.export(tmp_path / "run", home / "ditto")
+    true, said, chances = scored(home, "validation", "ditto")
+    precisions, recalls, _ = metrics.precision_recall_curve(true, chances)
+    assert metrics.precision_score(true, said) == pytest.approx(precisions[recalls >= 0.9].max())
+
+
+def test_a_few_test_rows_give_no_verdict(home, tmp_path):
+    experiment = load_experiment(home / "e.toml").changed(rounds=1, test=0.05)
+    assert experiment.run(tmp_path).clients()["baselines"]["intervals"] == {}
+
+
+def test_a_file_forecasts_several_series_from_their_own_past(tmp_path):
+    lines = [f"{shop},{day},{np.sin(day / 3) + len(shop):.3f}\n" for day in range(80) for shop in ("p", "qq")]
+    (tmp_path / "t.csv").write_text("shop,day,sold\n" + "".join(lines))
+    data = 'source = "t.csv", label = "sold", order = "day", drop = ["shop"]'
+    (tmp_path / "e.toml").write_text(f"""rounds = 40
+    data = {{ type = "from_table", {data}, windows = {{ length = 4, past_labels = true, group = "shop" }} }}
+    model = {{ type = "Linear", metrics = ["r2"] }}
+    algorithm = {{ type = "fedavg", client_optimizer = {{ type = "SGD", learning_rate = 0.1 }} }}""")
+    assert load_experiment(tmp_path / "e.toml").run(tmp_path / "run").test["r2"] > 0.9

@@ -166,12 +166,18 @@ def test_a_large_frozen_weight_that_forward_writes_to_is_averaged_and_put_back()
 
 
 def test_a_study_stores_the_frozen_weights_once(lora, tmp_path):
+    def ffa():
+        net = lora()
+        for name, weight in net.named_parameters():
+            weight.requires_grad &= "lora_A" not in name
+        return net
+
     base = Experiment(CLIENTS, language_model(lora), SGD, rounds=1, test=ROWS)
-    result = Study.vary(base, {"plain": {}, "longer": {"epochs": 2}}, seeds=2).run(tmp_path)
+    result = Study.vary(base, {"plain": {}, "ffa": {"model": language_model(ffa)}}, seeds=2).run(tmp_path)
     files = {path.stat().st_ino: path.stat().st_size for path in tmp_path.rglob("*.safetensors")}
     frozen = sum(weight.nbytes for weight in lora().parameters() if not weight.requires_grad)
     assert not result.failed and frozen < sum(files.values()) < 1.2 * frozen
-    assert len(result.outcomes["all", "longer"][1].training().state().weights) == len([*lora().parameters()])
+    assert len(result.outcomes["all", "ffa"][1].training().state().weights) == len([*lora().parameters()])
 
 
 def test_a_frozen_bfloat16_model_stays_so_and_its_adapter_loads_in_peft(lora, hugging_face, saved, tmp_path):

@@ -4,15 +4,18 @@ from fedloom.aggregate.aggregator import COUNTS, Aggregate, Aggregator, Channel,
 from fedloom.aggregate.by_channel import ByChannel
 from fedloom.aggregate.clipping import Adaptive, Clip, Zero
 from fedloom.aggregate.compression import Quantize, TopK
+from fedloom.aggregate.ftrl import DPFTRL
 from fedloom.aggregate.mean import Mean
 from fedloom.aggregate.privacy import DifferentialPrivacy
 from fedloom.aggregate.robust import Krum, Median, TrimmedMean
+from fedloom.aggregate.secure import SecureSum
 from fedloom.aggregate.stack import Collect
 from fedloom.aggregate.watch import ClientUpdate, Watch
 from fedloom.aggregate.wrapper import Changed, Wrapper
 
 __all__ = [
     "COUNTS",
+    "DPFTRL",
     "Adaptive",
     "Aggregate",
     "Aggregator",
@@ -29,6 +32,7 @@ __all__ = [
     "Median",
     "Quantize",
     "Reply",
+    "SecureSum",
     "TopK",
     "TrimmedMean",
     "Turn",

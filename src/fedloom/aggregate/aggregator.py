@@ -48,6 +48,10 @@ class Cohort(NamedTuple):
     chance: float | None
     """The probability that a client is drawn, independently of the others; 1 for clients chosen by hand."""
     reply_bytes: int = 0
+    separation: int | None = None
+    """The fewest rounds from a client's part to its next, if clients come in turn."""
+    order: int = 0
+    """A digest of the order in which they do."""
 
 
 class Turn(NamedTuple):
@@ -107,6 +111,10 @@ class Aggregator(ABC):
     def parts(self) -> tuple["Aggregator", ...]:
         """The aggregators that it hands replies to."""
         return ()
+
+    def upload_share(self, cohort: Cohort) -> float:
+        """About how much of a reply's bytes a client sends, for a clock."""
+        return 1.0
 
     def check(self, cohort: Cohort) -> None:  # noqa: B027
         """Raise a `SettingError` if it cannot serve such a cohort. Called before any training."""

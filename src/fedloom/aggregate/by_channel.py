@@ -8,7 +8,9 @@ from fedloom.aggregate.aggregator import COUNTS, Aggregate, Aggregator, Cohort, 
 from fedloom.aggregate.function import as_aggregator
 from fedloom.aggregate.mean import MEAN
 from fedloom.aggregate.privacy import noise_in
+from fedloom.aggregate.secure import SecureSum
 from fedloom.aggregate.stack import Collect
+from fedloom.aggregate.wrapper import layers_of
 from fedloom.errors import SettingError, quoted
 from fedloom.trees import Nest
 
@@ -35,6 +37,11 @@ class ByChannel(Aggregator):
         object.__setattr__(self, "channels", parts)
         object.__setattr__(self, "default", as_aggregator("default", self.default))
         noised = [name for name, each in self._by_name.items() if each.is_private or noise_in(each)]
+        is_secure = any(isinstance(layer, SecureSum) for part in self.parts for layer in layers_of(part))
+        if is_secure and (single := [name for name, each in parts.items() if isinstance(each, Collect)]):
+            raise SettingError(
+                f"This method cannot use SecureSum: its server reads each client's own {single[0]}."
+            )
         if noised and (collected := [name for name, each in parts.items() if isinstance(each, Collect)]):
             raise SettingError(
                 f"This method cannot use DifferentialPrivacy: its server reads each client's own {collected[0]}, "
@@ -70,6 +77,9 @@ class ByChannel(Aggregator):
     @property
     def merges(self) -> bool:
         return super().merges and all(part.merges for part in self.parts)
+
+    def upload_share(self, cohort: Cohort) -> float:
+        return self.channels.get("update", self.default).upload_share(cohort)
 
     def check(self, cohort: Cohort) -> None:
         for part in self.parts:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedloom import seeds
-from fedloom.aggregate.aggregator import CONTROL, COUNTS, Aggregator, Channel, Reply, Turn
+from fedloom.aggregate.aggregator import CONTROL, COUNTS, Aggregator, Channel, Cohort, Reply, Turn
 from fedloom.aggregate.mean import MEAN
 from fedloom.aggregate.wrapper import Changed, Wrapper
 from fedloom.errors import SettingError, real_number, whole_number
@@ -30,6 +30,14 @@ class _Compressor(Wrapper):
     @property
     def is_mean(self) -> bool:
         return self.inner.is_mean
+
+    @property
+    @abstractmethod
+    def _share(self) -> float: ...
+
+    def upload_share(self, cohort: Cohort) -> float:
+        # A secure sum sends every value at its own width.
+        return self._share if (inner := self.inner.upload_share(cohort)) == 1 else inner
 
     def leak(self) -> None:
         return None
@@ -71,6 +79,10 @@ class Quantize(_Compressor):
             raise SettingError(f"bits must be from 2 to 16, not {self.bits}.")
         super().__post_init__()
 
+    @property
+    def _share(self) -> float:
+        return self.bits / 32
+
     def _compress(self, value: Tree, rng: np.random.Generator) -> tuple[Tree, int]:
         top = 2 ** (int(self.bits) - 1) - 1
 
@@ -100,6 +112,10 @@ class TopK(_Compressor):
     def __post_init__(self) -> None:
         object.__setattr__(self, "fraction", real_number("fraction", self.fraction, 0, 1, ends="(]"))
         super().__post_init__()
+
+    @property
+    def _share(self) -> float:
+        return min(1.0, self.fraction * (1 + _INDEX_BITS / 32))
 
     def _compress(self, value: Tree, rng: np.random.Generator) -> tuple[Tree, int]:
         sizes = np.concatenate([np.abs(array).ravel() for array in value.values()])

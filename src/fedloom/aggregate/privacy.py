@@ -4,12 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fedloom import seeds
-from fedloom.aggregate import accountant
 from fedloom.aggregate.aggregator import (
     COUNTS,
     Aggregate,
@@ -18,14 +17,17 @@ from fedloom.aggregate.aggregator import (
     Cohort,
     Reply,
     Turn,
+    arrays_of,
     map_arrays,
 )
 from fedloom.aggregate.clipping import Adaptive, checked_bound, clipped, current, estimate, first_estimate
 from fedloom.aggregate.mean import MEAN
+from fedloom.aggregate.secure import SecureSum
 from fedloom.aggregate.wrapper import layers_of
-from fedloom.errors import SettingError, name_of, real_number, whole_number
+from fedloom.errors import SettingError, name_of, real_number
+from fedloom.privacy import accountant
 from fedloom.secret import Gaussian
-from fedloom.trees import Nest
+from fedloom.trees import Nest, Tree, map_leaves
 
 
 class _DefaultDelta(float):
@@ -55,7 +57,7 @@ class DifferentialPrivacy(Aggregator):
         noise_multiplier: `z`. Give either it, or `epsilon` and `rounds`.
         epsilon: Use the least noise that keeps `rounds` rounds within this. A round that would spend more is refused.
         delta: The guarantee's delta. None adds the noise but claims and reports no guarantee.
-        inner: Only `Mean()` keeps the guarantee. Put other aggregators around this one.
+        inner: `Mean()`, or a `SecureSum` with `threshold=1`. Put other aggregators around this one.
         noise_seed: Makes a run repeatable, and its guarantee "simulated", since whoever has the seed can
             subtract the noise. With None, noise and cohorts come from fresh secrets.
         prior_noise: The noise multiplier of one Gaussian release about all clients that was made before
@@ -71,27 +73,25 @@ class DifferentialPrivacy(Aggregator):
     inner: Aggregator = MEAN
     noise_seed: int | None = None
     prior_noise: float | None = None
+    takes_turns: ClassVar[bool] = False
+    """Whether its guarantee rests on clients coming in turn, and not on sampling."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "clip_norm", checked_bound("clip_norm", self.clip_norm))
         if self.delta is not None:
             real_number("delta", self.delta, 0, 1, ends="()")
-        if self.noise_multiplier is not None and self.epsilon is None and self.rounds is None:
-            real_number("noise_multiplier", self.noise_multiplier)
-        elif self.noise_multiplier is None and None not in (self.epsilon, self.rounds, self.delta):
-            real_number("epsilon", self.epsilon, ends="()")
-            whole_number("rounds", self.rounds)
-        else:
-            raise SettingError(
-                "DifferentialPrivacy needs either noise_multiplier, or epsilon, rounds and delta."
-            )
-        if self.noise_seed is not None:
-            whole_number("noise_seed", self.noise_seed, 0)
-        if self.prior_noise is not None:
-            real_number("prior_noise", self.prior_noise, ends="()")
+        accountant.check_noise(self, takes_rounds=self.takes_turns)
+        if self.epsilon is not None and self.delta is None:
+            raise SettingError(f"{type(self).__name__} needs a delta to go with its epsilon.")
         if self.noise_multiplier != 0 and self.clip_norm == math.inf:
             raise SettingError("The noise is noise_multiplier * clip_norm, so clip_norm must be finite.")
-        if self.inner != MEAN:
+        if type(self.inner) is SecureSum:
+            if self.inner.threshold != 1 or isinstance(self.inner.threshold, float):
+                raise SettingError(
+                    "A secure sum that gives up tells that too few clients came, which no noise covers. Under "
+                    "privacy, give it threshold=1."
+                )
+        elif self.inner != MEAN:
             raise SettingError(
                 f"{name_of(self.inner)} cannot go inside DifferentialPrivacy: the noise covers a plain sum of "
                 "clipped updates, which one client moves by at most clip_norm. Compression and fixed bounds can "
@@ -114,7 +114,12 @@ class DifferentialPrivacy(Aggregator):
                 "DifferentialPrivacy divides by a fixed number of clients, as the true one is private. "
                 "Give Simulation clients_per_round."
             )
-        if self.is_private and cohort.chance is None:
+        self.inner.check(cohort._replace(size=cohort.expected))
+        if self.is_private:
+            self._check_sampling(cohort)
+
+    def _check_sampling(self, cohort: Cohort) -> None:
+        if cohort.chance is None:
             raise SettingError(
                 "The privacy accountant describes Poisson sampling, in which each client is drawn independently, "
                 "and not this sampler. Leave out sampler=, and Poisson sampling is used."
@@ -124,30 +129,43 @@ class DifferentialPrivacy(Aggregator):
         return {"ledger": np.zeros((0, 4))} | first_estimate(self.clip_norm)
 
     def encode(self, reply: Reply, memory: Nest, client_id: str, turn: Turn) -> tuple[Any, Nest]:
-        return clipped(_released(reply), self.clip_norm, turn.state), memory
+        reply, counts = clipped(_released(reply), self.clip_norm, turn.state)
+        if isinstance(self.inner, SecureSum):
+            # Rounding may lengthen a reply, which has to stay within the norm.
+            slack = self.inner.step * math.sqrt(sum(array.size for array in arrays_of(reply)))
+            if (room := current(self.clip_norm, turn.state) - slack) <= 0:
+                raise SettingError(
+                    "The secure sum's rounding alone could exceed clip_norm. Give it more levels."
+                )
+            reply = clipped(reply, room, {})[0]
+        return (self.inner.encode(reply, {}, client_id, turn)[0], counts), memory
 
-    def reduce(self, total: Any, message: Any) -> tuple[Reply, Counter[str]]:
+    def reduce(self, total: Any, message: Any) -> tuple[Any, Counter[str]]:
         sums, counts = total or (None, Counter())
         counts.update(message[1])
-        return MEAN.reduce(sums, message[0]), counts
+        return self.inner.reduce(sums, message[0]), counts
 
-    def merge(self, total: Any, other: Any) -> tuple[Reply, Counter[str]]:
-        return MEAN.merge(total[0], other[0]), total[1] + other[1]
+    def merge(self, total: Any, other: Any) -> tuple[Any, Counter[str]]:
+        return self.inner.merge(total[0], other[0]), total[1] + other[1]
+
+    def upload_share(self, cohort: Cohort) -> float:
+        return self.inner.upload_share(cohort)
 
     def idle(self, turn: Turn) -> Aggregate:
         # A model that stood still would tell that nobody came.
         return self.finish((map_arrays(np.zeros_like, _released(turn.blank())), Counter()), turn)
 
-    def finish(self, total: tuple[Reply, Counter[str]], turn: Turn) -> Aggregate:
-        (sums, counts), expected = total, turn.cohort.expected
+    def finish(self, total: tuple[Any, Counter[str]], turn: Turn) -> Aggregate:
+        (sums, counts), expected, metrics = total, turn.cohort.expected, dict[str, Any]()
+        if isinstance(self.inner, SecureSum) and counts["clients"]:
+            sums, metrics = self.inner.decoded(sums)
         assert expected is not None, "check() refuses it"
-        ledger = self._ledger_after(turn.state, turn.cohort, turn.round, 1)
+        state = self._ledger_after(turn.state, turn.cohort, turn.round, 1) | self._prior(turn.state)
         secret = turn.secrets.noise if turn.secrets else None
         if secret is None and self.noise_seed is not None:
             secret = seeded_secret(self.noise_seed, turn.seed)
         gaussian = Gaussian(secret, f"round {turn.round}")
         noise = on_updates = self._noise(turn.state, turn.cohort)
-        state: Nest = {"ledger": ledger} | self._prior(turn.state)
         if isinstance(self.clip_norm, Adaptive):
             # Each client adds 1/2 or -1/2 to the count. The paper's deviation is too little for a small cohort.
             on_count = max(expected / 20, noise) if noise else 0.0
@@ -158,10 +176,18 @@ class DifferentialPrivacy(Aggregator):
             )
         norm = current(self.clip_norm, turn.state)
         deviation = on_updates * norm if noise else 0.0
-        noised = map_arrays(lambda x: (x + deviation * gaussian(x.shape, x.dtype)) / expected, sums)
-        metrics = self._spent(state, turn.cohort) | {"noise_multiplier": noise, "clip_norm": norm}
-        channels = {name: channel.value for name, channel in noised.items()}
+        channels = map_leaves(
+            lambda x: x / expected, self._noised(sums, deviation, gaussian, turn.state, state)
+        )
+        metrics |= self._spent(state, turn.cohort) | {"noise_multiplier": noise, "clip_norm": norm}
         return Aggregate(channels, state, metrics | {"clipped": counts["over"]}, expected)
+
+    def _noised(
+        self, sums: Reply, deviation: float, gaussian: Gaussian, before: Nest, after: Nest
+    ) -> dict[str, Tree]:
+        """It may add to the state `after` the round."""
+        noised = map_arrays(lambda x: x + deviation * gaussian(x.shape, x.dtype), sums)
+        return {name: channel.value for name, channel in noised.items()}
 
     def _delta(self, cohort: Cohort) -> float | None:
         if not isinstance(self.delta, _DefaultDelta):
@@ -187,23 +213,30 @@ class DifferentialPrivacy(Aggregator):
             )
         prior = [(1.0, self.prior_noise, 1)] if self.prior_noise else []
         prior += sorted(tuple(release) for ledger in generators for release in ledger[:, :3].tolist())
-        return accountant.noise_for(self.epsilon, delta, cohort.chance or 1.0, self.rounds, tuple(prior))
+        return self._calibrated(delta, cohort, tuple(prior))
 
-    def _ledger_after(self, state: Nest, cohort: Cohort, done: int, more: int) -> np.ndarray:
-        """The ledger after `more` rounds that follow `done`, or an error if they would break the budget."""
-        ledger = state.get("ledger", np.zeros((0, 4)))
-        if (unprotected := done - int(ledger[:, 2].sum())) > 0:
-            ledger = accountant.recorded(ledger, 1.0, 0.0, unprotected, secret=False)
+    def _calibrated(self, delta: float, cohort: Cohort, prior: tuple[tuple[float, ...], ...]) -> float:
+        return accountant.noise_for(self.epsilon, delta, cohort.chance or 1.0, self.rounds, prior)
+
+    def _releases(self, cohort: Cohort, noise: float, rounds: int) -> tuple[float, float, int]:
+        """So many rounds, as the accountant takes them."""
+        return cohort.chance or 1.0, noise, rounds
+
+    def _recorded(self, state: Nest, ledger: np.ndarray, cohort: Cohort, noise: float, more: int) -> Nest:
+        release = self._releases(cohort, noise, more)
+        return {"ledger": accountant.recorded(ledger, *release, secret=self.noise_seed is None)}
+
+    def _ledger_after(self, state: Nest, cohort: Cohort, done: int, more: int) -> Nest:
+        """The state's ledger after `more` rounds that follow `done`, or an error if they would break the budget."""
+        ledger = _up_to(state, done)
         # With no delta, nothing checks that the rest of the algorithm keeps a guarantee.
         noise = self._noise(state, cohort) if self.is_private else 0.0
-        ledger = accountant.recorded(
-            ledger, cohort.chance or 1.0, noise, more, secret=self.noise_seed is None
-        )
+        after = self._recorded(state, ledger, cohort, noise, more)
         if self.epsilon is None:
-            return ledger
-        spent = self._spent({"ledger": ledger} | self._prior(state), cohort)["epsilon"]
+            return after
+        spent = self._spent(after | self._prior(state), cohort)["epsilon"]
         if spent <= self.epsilon * (1 + 1e-9):
-            return ledger
+            return after
         if spent == math.inf:
             raise SettingError(
                 f"The state has had rounds without privacy, so no noise keeps it within epsilon {self.epsilon:g}. "
@@ -211,7 +244,7 @@ class DifferentialPrivacy(Aggregator):
             )
         raise SettingError(
             f"{done + more:,} rounds would spend epsilon {spent:.4g}, and the privacy budget is {self.epsilon:g} "
-            f"over {self.rounds:,} rounds. Ask for fewer, or give DifferentialPrivacy all the rounds from the start."
+            f"over {self.rounds:,} rounds. Ask for fewer, or give {type(self).__name__} all the rounds from the start."
         )
 
     def _prior(self, state: Nest) -> Nest:
@@ -231,8 +264,7 @@ def guarantee_of(ledgers: Iterable[np.ndarray], delta: float) -> dict[str, Any]:
     """The `epsilon`, `delta` and `guarantee` of all their releases together."""
     ledger = np.vstack(list(ledgers))
     spent = accountant.epsilon_of(ledger[:, :3].tolist(), delta)
-    guarantee = "none" if spent == math.inf else "real" if ledger[:, 3].all() else "simulated"
-    return {"epsilon": spent, "delta": delta, "guarantee": guarantee}
+    return {"epsilon": spent, "delta": delta, "guarantee": accountant.worth(spent, bool(ledger[:, 3].all()))}
 
 
 def charged(aggregator: Aggregator, state: Nest, generators: dict[str, np.ndarray]) -> Nest:
@@ -275,9 +307,26 @@ def check_budget(aggregator: Aggregator, state: Nest, cohort: Cohort, done: int,
         privacy._ledger_after(state, cohort, done, more)
 
 
+def spent_so_far(aggregator: Aggregator, state: Nest, cohort: Cohort, done: int) -> dict[str, Any]:
+    """The `epsilon`, `delta` and `guarantee` of a state. Empty unless the aggregator claims any."""
+    if not isinstance(privacy := layers_of(aggregator)[-1], DifferentialPrivacy):
+        return {}
+    for _ in layers_of(aggregator)[1:]:
+        state = state.get("inner", {})
+    return privacy._spent(state | {"ledger": _up_to(state, done)} | privacy._prior(state), cohort)
+
+
+def _up_to(state: Nest, done: int) -> np.ndarray:
+    """The ledger, in which the rounds that it lacks had no noise."""
+    ledger: np.ndarray = state.get("ledger", np.zeros((0, 4)))
+    if (unprotected := done - int(ledger[:, 2].sum())) > 0:
+        return accountant.recorded(ledger, 1.0, 0.0, unprotected, secret=False)
+    return np.pad(ledger, ((0, 0), (0, 4 - ledger.shape[1])))
+
+
 def planned_budget(privacy: DifferentialPrivacy, cohort: Cohort, rounds: int) -> tuple[float, float] | None:
     """The epsilon and delta that are asked for, or that so many rounds come to. None if it claims none."""
     if (delta := privacy._delta(cohort)) is None:
         return None
-    training = cohort.chance or 1.0, privacy.noise_multiplier or 0.0, rounds
+    training = privacy._releases(cohort, privacy.noise_multiplier or 0.0, rounds)
     return privacy.epsilon or accountant.epsilon_of([training], delta), delta

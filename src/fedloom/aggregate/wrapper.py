@@ -60,6 +60,9 @@ class Wrapper(Aggregator):
     def parts(self) -> tuple[Aggregator, ...]:
         return (self.inner,)
 
+    def upload_share(self, cohort: Cohort) -> float:
+        return self.inner.upload_share(cohort)
+
     def check(self, cohort: Cohort) -> None:
         self.inner.check(cohort)
 

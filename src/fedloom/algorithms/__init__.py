@@ -6,6 +6,7 @@ from fedloom.algorithms.ccvr import calibrate
 from fedloom.algorithms.client import Client, ClientResult, ClientStart
 from fedloom.algorithms.control_variates import scaffold
 from fedloom.algorithms.ditto import ditto
+from fedloom.algorithms.fedbuff import fedbuff
 from fedloom.algorithms.feddyn import feddyn
 from fedloom.algorithms.fedfa import fedfa
 from fedloom.algorithms.fedgen import fedgen
@@ -39,6 +40,7 @@ __all__ = [
     "fedavg",
     "fedavgm",
     "fedbn",
+    "fedbuff",
     "feddyn",
     "fedfa",
     "fedgen",

@@ -10,7 +10,7 @@ from fedloom.aggregate import Aggregator, Cohort, Mean
 from fedloom.aggregate.function import as_aggregator
 from fedloom.aggregate.privacy import noise_in
 from fedloom.algorithms.rules import ClientRule, ServerRule
-from fedloom.errors import SettingError
+from fedloom.errors import SettingError, real_number, whole_number
 from fedloom.optim import Optimizer
 from fedloom.optim.optimizer import check_optimizer
 from fedloom.trees import Nest, Tree, count_bytes
@@ -25,6 +25,7 @@ class Algorithm:
     `weighting` is a client's weight: `"examples"` is its real rows, `"processed"` the rows that it trained
     on over all epochs, and `"uniform"` one each. With `full_batch` a client takes one step, on all its rows.
     `objective(net, batch, local)` gives the number that a step minimises, in place of the model's loss.
+    With a `buffer` it is asynchronous, and `staleness` is as in `fedbuff`.
     """
 
     client_optimizer: Optimizer
@@ -34,6 +35,8 @@ class Algorithm:
     weighting: Weighting = "examples"
     full_batch: bool = False
     objective: Callable[..., Any] | None = None
+    buffer: int | None = None
+    staleness: float | Callable[[int], float] = 0.5
 
     def __post_init__(self) -> None:
         check_optimizer("client_optimizer", self.client_optimizer)
@@ -45,6 +48,10 @@ class Algorithm:
                 )
         if isinstance(self.objective, type) or not (self.objective is None or callable(self.objective)):
             raise SettingError(f"objective must be a function (net, batch, local), not {self.objective!r}.")
+        if self.buffer is not None:
+            whole_number("buffer", self.buffer)
+        if not callable(self.staleness):
+            real_number("staleness", self.staleness)
         if self.weighting not in get_args(Weighting):
             raise SettingError(f"weighting must be one of {get_args(Weighting)}, not {self.weighting!r}.")
         if self.aggregator.needs_equal_votes and self.weighting != "uniform":

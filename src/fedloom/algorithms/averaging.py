@@ -12,7 +12,7 @@ from fedloom.algorithms.algorithm import Algorithm, Weighting
 from fedloom.algorithms.rules import PLAIN, ClientRule, ServerRule
 from fedloom.errors import SettingError
 from fedloom.optim import SGD, Adagrad, Adam, Optimizer, Proximal, Yogi
-from fedloom.optim.optimizer import LearningRate, check_optimizer
+from fedloom.optim.optimizer import LearningRate, check_optimizer, refuse_counting
 from fedloom.trees import leaves
 
 AnyAggregator: TypeAlias = Aggregator | Combine | None
@@ -66,6 +66,7 @@ def fedsgd(
     pooled gradient itself.
     """
     algorithm = fedavg(client_optimizer, server_optimizer, aggregator=aggregator, weighting=weighting)
+    refuse_counting(client_optimizer, "FedSGD's, which takes one")
     if _keeps_state(client_optimizer):
         raise SettingError(
             f"A FedSGD client takes one step, so {client_optimizer} would never build up its state. "

@@ -140,7 +140,10 @@ def _summary(outcome: "fl.experiments.Outcome") -> str:
             f"It predicts {quoted(outcome.classes[1])} from a probability of {outcome.threshold['value']:.4g}."
         )
     lines += _baselines(outcome)
-    for name, prefix in ("Epsilon", ""), ("The generator's own epsilon", "generator_"):
+    if "time" in outcome.costs:
+        lines.append(f"It took {outcome.costs['time']:,.6g} simulated seconds.")
+    units = {"": "Epsilon", "row_": "Epsilon for one row", "generator_": "The generator's own epsilon"}
+    for prefix, name in units.items():
         epsilon, delta, guarantee = (
             outcome.costs.get(prefix + key) for key in ("epsilon", "delta", "guarantee")
         )
@@ -168,7 +171,7 @@ def _baselines(outcome: "fl.experiments.Outcome") -> list[str]:
         return []
     pooled = outcome.baselines["pooled"]
     metric = next((name for name in pooled["federated"] if not name.endswith("loss")), "loss")
-    cut = ", at a threshold of 0.5" if outcome.threshold else ""
+    cut = ", at a threshold of 0.5" if outcome.threshold and "auc" not in metric else ""
     lines = [f"Test {metric}{cut}: {said({kind: pooled[kind][metric] for kind in KINDS if kind in pooled})}."]
     found = comparisons(outcome, metric) if "local" in pooled else []
     return lines + [

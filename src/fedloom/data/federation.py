@@ -219,7 +219,8 @@ class Federation(Mapping[str, Examples]):
 
         def split(source: Source) -> tuple[Source, Source]:
             if order is not None:
-                settings = order, rows.fraction, whole_number("gap", gap, 0), windows.span if windows else 1
+                span, apart = (windows.span, windows.group) if windows else (1, None)
+                settings = order, rows.fraction, whole_number("gap", gap, 0), span, apart
                 return Period(source, *settings, test=False), Period(source, *settings, test=True)
             rule = rows if group is None else GroupSplit(source, rows, group)
             return Side(source, rule, test=False), Side(source, rule, test=True)

@@ -76,6 +76,8 @@ class Source(ABC):
 
     ids: Sequence[str]
     """The clients' ids in order. `in` must be fast on it, and it may be lazy."""
+    has_holes = False
+    """Whether it has shuffled its rows or left some out, so that neighbours may not have been neighbours."""
 
     @abstractmethod
     def read(self, client_id: str) -> Examples:

@@ -146,6 +146,7 @@ class Side(View):
     def __init__(self, parent: Source, split: RowSplit | GroupSplit, *, test: bool) -> None:
         super().__init__(parent)
         self._split, self._test = split, test
+        self.has_holes = isinstance(split, RowSplit)
         # Groups go by their values, and rows by their places.
         self._rows_to_check = _ROWS_READ_TWICE if isinstance(split, RowSplit) else 0
 

@@ -86,6 +86,12 @@ class Standardize:
             scaled[np.isnan(values)] = 0
         return {**batch, self.column: scaled.astype(np.float32, copy=False)}
 
+    def is_fitted_to(self, clients: Federation | Examples) -> bool:
+        """Whether it holds these rows' own statistics, which privacy's noise does not cover."""
+        fitted = Standardize.fit(clients, self.column, axis=self.axis)
+        given, exact = np.array([self.mean, self.std]), np.array([fitted.mean, fitted.std])
+        return exact.shape == given.shape and bool((np.abs(exact - given) <= 1e-6 * exact[1]).all())
+
     def scaled(self, values: Array) -> Array:
         """`(values - mean) / std` in float64, for labels. A NaN stays one."""
         mean, std = self._beside(values)

@@ -1,10 +1,13 @@
 """Rows in the order of time, and holding out the latest."""
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from fedloom.data.examples import Array, Examples, column_of, count_rows, take
+from fedloom.data.labels import groups_of
+from fedloom.data.overlap import overlap_in
 from fedloom.data.source import Source
 from fedloom.data.splits import all_real
 from fedloom.data.views import View
@@ -37,22 +40,50 @@ class Period(View):
     """Every client's latest rows, or those before them. Rows of one time stay on one side.
 
     The `fraction` and the `gap` count windows of `span` rows, of which no two on different sides share a row.
+    With no times, each series that `group` names has latest rows of its own.
     """
 
     def __init__(
-        self, parent: Source, order: str, fraction: float, gap: int, span: int, *, test: bool
+        self,
+        parent: Source,
+        order: str,
+        fraction: float,
+        gap: int,
+        span: int,
+        group: str | None,
+        *,
+        test: bool,
     ) -> None:
         super().__init__(parent)
         self._order, self._fraction, self._gap, self._span, self._test = order, fraction, gap, span, test
+        self._group = group
 
     def read(self, client_id: str) -> Examples:
         examples, where = all_real(self.parent, client_id), f"client {quoted(client_id)}"
         if not (count := count_rows(examples)):
             return examples
-        if (times := times_of(examples, self._order, where)) is not None and (times[1:] < times[:-1]).any():
-            examples, times = take(examples, np.argsort(times, kind="stable")), np.sort(times)
+        overlap = overlap_in(examples) if self._span == 1 else 0
+        if (times := times_of(examples, self._order, where)) is not None:
+            # Windows of several series may alternate in time, so their overlap is measured in it.
+            reach = overlap * np.median(np.abs(np.diff(times))) if overlap else 0
+            if not (times[1:] < times[:-1]).any():
+                return take(examples, self._side(count, times, overlap, reach, where))
+            order = np.argsort(times, kind="stable")
+            rows = order[self._side(count, times[order], overlap, reach, where)]
+            # A later split has to find the overlap again.
+            return take(examples, np.sort(rows) if overlap else rows)
+        if self._group is None:
+            return take(examples, self._side(count, None, overlap, 0, where))
+        groups = groups_of(examples, self._group, where, "group")[1]
+        series = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
+        return take(
+            examples, np.concatenate([own[self._side(len(own), None, 0, 0, where)] for own in series])
+        )
+
+    def _side(self, count: int, times: Array | None, overlap: int, reach: Any, where: str) -> slice:
         held = round(self._fraction * max(0, count - self._span + 1))
         cut = count - held - self._span + 1 if held else count
+        gap = max(overlap, self._gap - self._span + 1) if cut < count else 0
         if times is not None and cut < count:
             ends = [np.searchsorted(times, times[cut], side) for side in ("left", "right")]
             if not (inner := [int(end) for end in ends if 0 < end < count]):
@@ -60,7 +91,9 @@ class Period(View):
                     f"{where}: all its rows have one {quoted(self._order)}, so none is the latest."
                 )
             cut = min(inner, key=lambda end: abs(end - cut))
-        gap = max(0, self._gap - self._span + 1) if cut < count else 0
+            gap = max(gap, int((times[cut] - times[:cut] <= reach).sum()))
         if gap and cut - gap < self._span:
-            raise DataError(f"{where} has {count:,} rows, so gap={self._gap} leaves it none to train on.")
-        return take(examples, slice(cut, None) if self._test else slice(cut - gap))
+            raise DataError(
+                f"{where} has {count:,} rows, so gap={max(gap, self._gap)} leaves it none to train on."
+            )
+        return slice(cut, None) if self._test else slice(cut - gap)

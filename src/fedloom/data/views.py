@@ -101,10 +101,10 @@ class Mapped(Changed):
 
     def __init__(self, parent: Source, function: Callable[[Examples], object]) -> None:
         super().__init__(parent)
-        self._function, self._check = function, SchemaCheck()
+        self.function, self._check = function, SchemaCheck()
 
     def _apply(self, examples: Examples, client_id: str) -> Examples:
-        return examples_from(self._function, copy(examples), client_id)
+        return examples_from(self.function, copy(examples), client_id)
 
     def read(self, client_id: str) -> Examples:
         examples = self.parent.read(client_id)
@@ -134,7 +134,7 @@ class Mapped(Changed):
             if _share_a_column(alone, mapped):
                 return np.zeros(rows, bool)  # The function drops the added rows.
         raise DataError(
-            f"client {quoted(client_id)}: {name_of(self._function)} left out the column {quoted(SYNTHETIC)}, "
+            f"client {quoted(client_id)}: {name_of(self.function)} left out the column {quoted(SYNTHETIC)}, "
             'so its added rows cannot be told from real ones. Return it too, as in rows | {"x": ...}.'
         )
 

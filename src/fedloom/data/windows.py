@@ -1,7 +1,6 @@
 """A series as windows: what came before, and what comes next."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,12 +12,11 @@ from fedloom.data.labels import groups_of
 from fedloom.data.source import Source
 from fedloom.data.splits import all_real
 from fedloom.data.times import times_of
-from fedloom.data.views import Changed, Unchanged
+from fedloom.data.views import Changed, Unchanged, View
 from fedloom.errors import DataError, quoted
 
 _HOLE = 1.5
 """In usual steps. Months differ by less."""
-_PAIRS_COMPARED = 32
 
 
 @dataclass(eq=False)
@@ -66,6 +64,11 @@ class Windows(Changed):
         if count < self.span:
             return rows, np.zeros(0, np.intp)
         times = times_of(rows, self.order, where)
+        if times is None and self.regular and _has_holes(self.parent):
+            raise DataError(
+                f"{where}: its rows have been shuffled or some left out, and with no times a window could span "
+                "the holes. Read a table with time=, or if the rows are events, pass regular=False."
+            )
         groups = (
             np.zeros(count, int) if self.group is None else groups_of(rows, self.group, where, "group")[1]
         )
@@ -90,6 +93,10 @@ class Windows(Changed):
         return rows, whole
 
 
+def _has_holes(source: Source) -> bool:
+    return source.has_holes or (isinstance(source, View) and _has_holes(source.parent))
+
+
 def _any_in(flags: Array, starts: Array, length: int) -> Array:
     counts = np.concatenate([[0], np.cumsum(flags)])
     return np.asarray(counts[starts + length] > counts[starts])
@@ -108,27 +115,3 @@ def windows_in(source: Source) -> Windows | None:
     while isinstance(source, Changed | Unchanged) and not isinstance(source, Windows):
         source = source.parent
     return source if isinstance(source, Windows) else None
-
-
-def overlap_in(rows: Examples) -> int:
-    """For windows that were cut elsewhere: how many later ones share values with each. For other rows, 0."""
-    x = rows.get("x")
-    if x is None or x.ndim not in (2, 3) or x.dtype.kind not in "iuf" or len(x) < 3:
-        return 0
-    firsts = np.unique(np.linspace(0, len(x) - 2, _PAIRS_COMPARED).astype(int))
-    strides = Counter(_stride(x[at], x[at + 1]) for at in firsts)
-    stride, pairs = max(((s, n) for s, n in strides.items() if s), key=lambda pair: pair[1], default=(0, 0))
-    if 2 * pairs <= len(firsts):
-        return 0
-    ahead = rows["y"][0].size if "y" in rows and rows["y"].dtype != object else 1
-    return int(math.ceil((x.shape[1] + ahead) / stride) - 1)
-
-
-def _stride(window: Array, later: Array) -> int:
-    """The least shift that lays one over the other. A blank margin, as images have, is no evidence."""
-    begins = (window == later[0]) | (window != window)
-    for shift in np.flatnonzero(begins.reshape(len(window), -1).all(1)[1:]) + 1:
-        shared = window[shift:]
-        if (shared != shared[0]).any() and np.array_equal(shared, later[:-shift], equal_nan=True):
-            return int(shift)
-    return 0

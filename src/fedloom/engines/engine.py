@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -12,6 +13,7 @@ from fedloom.data.examples import Array
 from fedloom.engines.device import CPU, Device
 from fedloom.engines.model import Model
 from fedloom.engines.threads import ordered_map
+from fedloom.errors import ModelError, quoted
 from fedloom.metrics.metric import Kind
 from fedloom.optim import SGD, Optimizer
 from fedloom.trees import Nest, Tree, each, is_finite
@@ -177,6 +179,17 @@ class Sum:
                 sums[name] += array if weight == 1 else weight * array
 
 
+ClippedSum: TypeAlias = Callable[[Tree, Feed, float, int], tuple[Tree, list[Scores]]]
+"""`(parameters, rows, norm, seed)` to the sum of the rows' gradients, each clipped to that norm; and their scores."""
+
+
+def refusal_of_buffer(name: str) -> ModelError:
+    return ModelError(
+        f"the model keeps statistics of its rows in {quoted(name)}, as BatchNorm does, and DP-SGD's noise covers only "
+        "gradients. Use GroupNorm or LayerNorm, or freeze that layer."
+    )
+
+
 J = TypeVar("J", bound=Job)
 
 
@@ -237,6 +250,14 @@ class Engine(ABC):
         It is called as an objective is, but that `net` is in inference mode, and `local` has no extras.
         """
         raise NotImplementedError
+
+    @abstractmethod
+    def clipping(self, job: Job, rows: Feed) -> AbstractContextManager[ClippedSum]:
+        """For DP-SGD's steps on batches of these rows. Each row is a batch by itself."""
+
+    def constrained(self, parameters: Tree) -> Tree:
+        """The parameters as the network's own constraints leave them after a step."""
+        return parameters
 
     def head_weights(self) -> tuple[str, ...]:
         """The names of the weights that come after the network's features."""

@@ -54,10 +54,10 @@ def pooled_scores(models: Models, data: Federation | Examples, heads: Sequence[H
     return tally.result() | {"examples": examples}
 
 
-def curves_of(sim: Trainer, state: State, data: Federation | Examples) -> list[Curve]:
+def curves_of(models: Models, data: Federation | Examples) -> list[Curve]:
     """Of a model with one target and two classes."""
     ranking = Ranking("threshold", "pr_auc", "binary")
-    tally, _ = tallied(Models.of(sim, state), data, [replace(sim.model.heads[0], metrics=(ranking,))])
+    tally, _ = tallied(models, data, [replace(models.sim.model.heads[0], metrics=(ranking,))])
     return ranking.curves(tally.totals[0])
 
 

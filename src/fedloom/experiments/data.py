@@ -13,9 +13,10 @@ from fedloom import seeds
 from fedloom.data import fills
 from fedloom.data.examples import Array, Examples, as_examples, column_of, count_rows, real_rows
 from fedloom.data.federation import Federation, series_of
+from fedloom.data.overlap import overlap_in
 from fedloom.data.standardize import Standardize
 from fedloom.data.times import TIME
-from fedloom.data.windows import overlap_in, windows_in
+from fedloom.data.windows import windows_in
 from fedloom.errors import DataError, SettingError, quoted
 from fedloom.experiments.pool import Pool
 from fedloom.partition import Partitioner
@@ -269,6 +270,6 @@ def _reopened(data: Any, *, insist: bool) -> Any:
 
 def _means(data: Data | None) -> Array | None:
     first = next(rows_by_client(data), {})
-    if data is None or "x" not in first or first["x"].dtype.kind != "f":
+    if data is None or "x" not in first or first["x"].dtype.kind != "f" or not first["x"].size:
         return None
     return fills.means_of(as_federation(data).source)

@@ -8,7 +8,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from fedloom.aggregate.privacy import noise_in
 from fedloom.algorithms import Algorithm
 from fedloom.augment.steps import Step
 from fedloom.data.examples import Examples
@@ -160,7 +159,7 @@ class Experiment:
             or self.model.target_scale
             or (trial.paired[0].encoding or {}).get("fills_by_mean")
         )
-        if noise_in(self.algorithm.aggregator) and trial.scaling is None and holds_means:
+        if trial.simulation.is_private and trial.scaling is None and holds_means:
             raise SettingError(
                 f"The run in {quoted(folder)} was scaled by its clients' exact means, which an export would give "
                 "away. Run the experiment into a new folder, or take the network alone with Simulation.export."
@@ -183,12 +182,14 @@ class Experiment:
                 "Each client has layers of its own, and the server's copies of them were never trained. "
                 "Use Simulation.save_model(state, folder, client_id)."
             )
+        cut = (found.threshold or {}).get("value")
         if sim.algorithm.is_personal:
+            # The result's threshold was chosen for the clients' own models.
+            cut = threshold.choose(self.threshold, Models(sim, state.weights), trial.split.validation)
             warn(
                 "This is the server's model. For a client's own, use Simulation.save_model(state, folder, client_id)."
             )
         is_mapped = isinstance(self.train, Federation) and not holds_features(self.train.source)
-        cut = (found.threshold or {}).get("value")
         write_model(sim, sim.export(state), to, cut, is_mapped=is_mapped, public_fills=True)
 
 
@@ -226,11 +227,13 @@ class Trial:
         """The clients and the test data as an arm with no privacy has them, whatever fills this one's gaps."""
         model, algorithm, steps = experiment.model, experiment.algorithm, experiment.augment
         self.scaling, is_table = None, (clients.encoding or {}).get("kind") == "table"
-        if is_protected(algorithm, folder):
+        training = experiment.training
+        if is_protected(algorithm, training, folder):
             if is_table:
                 split, clients = get(private=True)
-            plan = experiment.training.get("clients_per_round"), experiment.rounds
-            self.scaling = PrivateScaling(clients, split.pool_rows, algorithm, plan, seed, folder)
+            self.scaling = PrivateScaling(
+                clients, split.pool_rows, algorithm, training, experiment.rounds, seed, folder
+            )
             clients, test, validation = self.scaling.fill(split.test, split.validation)
             split = replace(split, task=Task(clients, self.scaling), test=test, validation=validation)
         if not isinstance(model, Model):
@@ -241,7 +244,7 @@ class Trial:
                 *(("target_scale", h.scale) for h in model.heads),
             ):
                 self.scaling.check(name, fitted, experiment.train, clients, self.paired[0])
-            algorithm = self.scaling.charged()
+            algorithm, training = self.scaling.charged()
         if callable(steps):
 
             def protected() -> tuple[Federation, Examples | None]:
@@ -253,9 +256,7 @@ class Trial:
             )
 
         self.split = split
-        self._options: dict[str, Any] = dict(
-            experiment.training, test=split.test, validation=split.validation
-        )
+        self._options: dict[str, Any] = dict(training, test=split.test, validation=split.validation)
         own = inspect.signature(Simulation).parameters
         settings = {name: self._options.pop(name) for name in experiment.training if name in own}
         self.simulation = Simulation(model, clients, algorithm, **settings, augment=steps, seed=seed)
@@ -321,6 +322,7 @@ class Trial:
     def _findings(self, run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
         simulation, experiment, split = self.simulation, self.experiment, self.split
         ending, costs, more = _ending(experiment), dict[str, int](), dict[str, Any]()
+        last = run.state
         if "best" in ending and run.best:
             more["best_round"], run = run.best.round, replace(run, state=run.best)
         if (settings := calibration.settings_of(experiment.calibrate)) is not None:
@@ -330,9 +332,9 @@ class Trial:
             )
             run = replace(run, state=state)
 
-        cut = threshold.choose(experiment.threshold, simulation, run.state, split.validation)
+        cut = threshold.choose(experiment.threshold, Models.of(simulation, run.state), split.validation)
         with threshold.deciding_at(simulation, cut):
-            result, clients = findings.of_run(simulation, split, run, self.paired)
+            result, clients = findings.of_run(simulation, split, run, last, self.paired)
             before = {name: result[name] for name in ("test", "validation")}
             for name in before if settings is not None or cut is not None else ():
                 if self._options.get(name) is not None:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from fedloom import seeds
-from fedloom.aggregate.privacy import noise_in
 from fedloom.augment import Share, apply
 from fedloom.augment.pipeline import schedule
 from fedloom.data.describe import Description
@@ -33,11 +32,11 @@ from fedloom.training.state import State
 _SAMPLES = 24
 _MOST_CLASSES, _MOST_CURVES = 1000, 12
 _ROWS_AT_ONCE = 1024
-_PRIVACY = ("epsilon", "delta", "guarantee")
+_LATEST = ("epsilon", "delta", "guarantee", "row_epsilon", "row_delta", "row_guarantee", "time")
 
 
 def of_run(
-    simulation: Simulation, split: Split, run: Run, paired: tuple[Federation, Data]
+    simulation: Simulation, split: Split, run: Run, last: State, paired: tuple[Federation, Data]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Most of `result.json`, and `clients.json`."""
     classes = class_names(simulation)
@@ -66,12 +65,15 @@ def of_run(
         "pairing": _pairing(simulation, *paired, run.history),
     }
     results = simulation.evaluate_clients(run.state, test) if isinstance(test, Federation) else {}
+    # The best round was chosen among all, so it has spent as much as the last.
+    spent = simulation.privacy_spent(last)["row"] if simulation.privacy else None
     holdings = counted.holdings.tolist() if classes else []
     return result, {
         "ids": list(counted.sizes),
         "sizes": list(counted.sizes.values()),
         "label_counts": [[client, counted.labels[label], rows] for client, label, rows in holdings],
         "results": {client_id: row for client_id, row in results.items() if row["examples"]},
+        **({"row_epsilon": spent["clients"]} if spent else {}),
     }
 
 
@@ -100,7 +102,7 @@ def samples(simulation: Simulation) -> dict[str, Array]:
     steps, seed, classes = simulation.settings()["augment"], simulation.seed, simulation.binding.num_classes
     roles: dict[str, Any] = {"inputs": model.input_columns, "masks": model.masks, "ignore": model.ignore}
     after = apply(clients, steps, seed, label=columns["y"], num_classes=classes, **roles).peek(largest)
-    if noise_in(simulation.algorithm.aggregator):
+    if simulation.is_private:
         return {}  # The steps have been tried, and no row is kept.
     draws = seeds.rng(seed, "samples")
     own = draws.permutation(count_rows(before))[:_SAMPLES]
@@ -198,11 +200,11 @@ def _as_bytes(column: Array) -> list[bytes]:
 def _costs(history: list[dict[str, Any]]) -> dict[str, Any]:
     keys = dict.fromkeys(key for record in history for key in record)
     summed = [key for key in keys if key in ("steps", "processed", "synthetic") or "bytes" in key.split("_")]
-    spent = [{key: each[key] for key in _PRIVACY if key in each} for each in history if "epsilon" in each]
+    latest = {key: each[key] for each in history for key in _LATEST if key in each}
     # A run that began under an earlier release did not count these in its first rounds.
     summed = [key for key in summed if key in history[0] or key not in ("bytes_up", "bytes_down")]
     totals = {key: sum(record.get(key, 0) for record in history) for key in summed}
-    return totals | (spent[-1] if spent else {})
+    return totals | latest
 
 
 def _pairing(
@@ -212,8 +214,11 @@ def _pairing(
     algorithm = simulation.algorithm
     # Under the other weightings, a client's weight follows from the partition.
     processed = [record["processed"] for record in history] if algorithm.weighting == "processed" else []
+    is_timed = simulation.timing and simulation.timing.changes_draws
     cohorts = [
-        [digest(list(simulation.cohort(r))), each.get("dropped", [])] for r, each in enumerate(history)
+        [each["time"] if is_timed else digest(list(simulation.cohort(r))), each.get("dropped", [])]
+        + ([each["late"]] if each.get("late") else [])
+        for r, each in enumerate(history)
     ]
     # A few clients have so few possible cohorts that a plain digest would name them.
     secret = simulation.secrets and simulation.secrets.cohorts

@@ -27,6 +27,8 @@ from fedloom.trees import Tree
 
 KINDS = ("local", "central")
 _RESAMPLES = 1000
+_FEWEST_ROWS = 10
+"""Resampling fewer says too little of their spread."""
 _MOST_CLIENTS, _MOST_OUTPUTS, _OUTPUTS_AT_ONCE = 100, 100_000, 2**19
 """Past these there are no intervals."""
 
@@ -73,7 +75,7 @@ def compare(
             models["federated"], models["local"], client_id, real_rows(clients.peek(client_id))
         )
         for client_id in results["federated"]
-        if has_intervals
+        if has_intervals and results["federated"][client_id]["examples"] >= _FEWEST_ROWS
     }
     return {"pooled": pooled, "budget": budget}, results | {"intervals": intervals}
 

@@ -16,6 +16,7 @@ from fedloom.engines.model import Model
 from fedloom.errors import ModelError, SettingError, name_of, quoted, real_number, user_code, whole_number
 from fedloom.experiments.data import Task
 from fedloom.experiments.messages import unknown
+from fedloom.readers.masks import IGNORED
 
 _WIDEST, _DEEPEST = 16_384, 100
 
@@ -98,7 +99,7 @@ class AutoModel:
             and `outputs` if it has parameters of those names. By default a CNN for images, or else an MLP.
         loss: By default, cross-entropy on one logit a class; for a quantity, the squared error.
         metrics: By default accuracy and macro F1; for a quantity, MAE and RMSE; for a table's several
-            labels, macro F1 and macro ROC AUC.
+            labels, macro F1 and macro ROC AUC; for masks, Dice and IoU.
         standardize: Whether to scale `x` by the training rows' statistics. Ids for an embedding never are.
         preprocess: A function `batch -> batch`, in place of that scaling.
         class_weight: What a class's loss is multiplied by, by the class's name.
@@ -125,6 +126,12 @@ class AutoModel:
             raise SettingError(
                 f"embed needs a network that takes {quoted(embedded[0])} as an input. Give your own fl.Model, or "
                 "list the column in categorical."
+            )
+        values = (task.rows.encoding or {}).get("masks", {}).get("values", {}).values()
+        if values and isinstance(self.net, BuiltIn | None):
+            raise SettingError(
+                "No built-in network predicts a mask. Give a function that builds one, such as a U-Net: in a file, "
+                'type = "model.py:build".'
             )
         are_images = len(task.input_shape) in (2, 3) and windows_in(task.rows.source) is None
         net = self.net or (CNN() if are_images else MLP())
@@ -156,6 +163,7 @@ class AutoModel:
             is_torch, embeds = not is_keras(built), _embeds(built)
         metrics = ["mae", "rmse"] if is_quantity else ["accuracy", "f1_macro"]
         metrics = ["f1_macro", "roc_auc_macro"] if is_multi_label else metrics
+        metrics = ["dice", "iou"] if values else metrics
         # An embedding may also be of positions, beside inputs that are quantities.
         has_ids = embeds and len(task.input_shape) < 2 and not (next(task._column("x")) % 1).any()
         return Model(
@@ -167,6 +175,8 @@ class AutoModel:
             loss_weights=weights,
             head=head,
             target_scale=scale,
+            masks=["y"] if values else (),
+            ignore=IGNORED if IGNORED in values else None,
         )
 
     def _class_weight(self, classes: Sequence[str]) -> dict[int, float] | None:

@@ -18,7 +18,7 @@ from fedloom.data.standardize import Standardize
 from fedloom.engines.layout import classes_last
 from fedloom.engines.model import Model
 from fedloom.errors import DataError, ModelError, SettingError, quoted
-from fedloom.experiments.scored_file import parts_to_score, write_scored
+from fedloom.experiments.scored_file import check_destination, parts_to_score, write_scored
 from fedloom.optim import SGD
 from fedloom.readers.images import from_image_folder
 from fedloom.readers.memory import from_clients
@@ -100,10 +100,7 @@ class Predictor:
             reading: Arguments of `from_table`, such as `charset`.
         """
         path, parts = Path(out).expanduser(), []
-        if isinstance(rows, str | PathLike) and Path(rows).expanduser().resolve() == path.resolve():
-            raise SettingError(
-                f"{quoted(path)} holds the rows to score, and would be lost. Write to another file."
-            )
+        check_destination(path, rows, self._encoding())
         for examples, kept in parts_to_score(rows, self._encoding(), keep, reading):
             found = self._columns(examples) if count_rows(examples) else {}
             if twice := [name for name in found if name in kept]:

@@ -1,6 +1,7 @@
 """What a private experiment may learn from its clients before training: nothing exact, and nothing for free."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.aggregate import Aggregator, Cohort, DifferentialPrivacy, accountant
+from fedloom.aggregate import Aggregator, Cohort, DifferentialPrivacy
 from fedloom.aggregate.privacy import noise_in, planned_budget, seeded_secret
 from fedloom.algorithms import Algorithm
 from fedloom.data.examples import Array, Examples, take
@@ -17,19 +18,22 @@ from fedloom.data.standardize import Standardize
 from fedloom.errors import SettingError, quoted, warn, whole_number
 from fedloom.experiments.data import Data, filled, has_open_gaps, rows_by_client, with_means
 from fedloom.experiments.private_scaling import noised_moments
+from fedloom.privacy import accountant
+from fedloom.privacy.dpsgd import DPSGD, with_noise
 from fedloom.results.outcome import has_begun
 from fedloom.runs.documents import read_json, write_json
 from fedloom.secret import Gaussian
+from fedloom.training.schedule import Schedules
 
 NAME = "scaling.json"
 _SHARE = 1 / 3
 """Of the training's epsilon, what one column's scaling would cost alone. Beside the training it adds far less."""
 
 
-def is_protected(algorithm: Algorithm, folder: Path) -> bool:
+def is_protected(algorithm: Algorithm, training: Mapping[str, Any], folder: Path) -> bool:
     """Whether the run in this folder is scaled privately. One that began with exact statistics goes on with them."""
     is_exact = has_begun(folder) and not (folder / NAME).exists()
-    return noise_in(algorithm.aggregator) is not None and not is_exact
+    return bool(noise_in(algorithm.aggregator) or with_noise(training.get("privacy"))) and not is_exact
 
 
 class PrivateScaling:
@@ -40,15 +44,16 @@ class PrivateScaling:
         clients: Federation,
         pool: Examples | None,
         algorithm: Algorithm,
-        plan: tuple[int | None, int],
+        training: Mapping[str, Any],
+        rounds: int,
         seed: int,
         folder: Path,
     ) -> None:
-        """`plan` is the clients in a round, and the rounds."""
-        privacy = noise_in(algorithm.aggregator)
+        self._by_row = with_noise(training.get("privacy"))
+        privacy = self._by_row or noise_in(algorithm.aggregator)
         assert privacy is not None
         self._clients, self._pool, self._algorithm, self._privacy = clients, pool, algorithm, privacy
-        self._plan, self._seed, self._path = plan, seed, folder / NAME
+        self._training, self._rounds, self._seed, self._path = training, rounds, seed, folder / NAME
         self._released: dict[str, Any] = {}
         self._given: list[Standardize] = []
         self._is_charged = False
@@ -81,29 +86,31 @@ class PrivateScaling:
         means = np.array(self("x", "auto").mean)
         return filled(parts, means, with_means(self._clients.encoding or {}, means))
 
-    def charged(self) -> Algorithm:
-        """The algorithm, whose epsilon also counts what has been released here."""
+    def charged(self) -> tuple[Algorithm, Mapping[str, Any]]:
+        """The algorithm and the training's settings, whose epsilon also counts what has been released here."""
         self._is_charged = True
         noises = [self._privacy.prior_noise, *(each["noise_multiplier"] for each in self._released.values())]
         if not (precision := sum(noise**-2 for noise in noises if noise)):
-            return self._algorithm
+            return self._algorithm, self._training
+        if self._by_row:
+            return self._algorithm, {
+                **self._training,
+                "privacy": replace(self._by_row, prior_noise=precision**-0.5),
+            }
 
         def swapped(aggregator: Any) -> Aggregator:
             if isinstance(aggregator, DifferentialPrivacy):
                 return replace(aggregator, prior_noise=precision**-0.5)
             return replace(aggregator, inner=swapped(aggregator.inner))  # type: ignore[no-any-return]
 
-        return replace(self._algorithm, aggregator=swapped(self._algorithm.aggregator))
+        return replace(self._algorithm, aggregator=swapped(self._algorithm.aggregator)), self._training
 
     def check(self, name: str, preprocess: object, *protected: Any) -> None:
         """Refuse a `Standardize` that the user fitted to the very rows that are to be protected."""
         if not isinstance(preprocess, Standardize) or preprocess in self._given:
             return
-        given = np.array([preprocess.mean, preprocess.std])
         for rows in *protected, self._clients:
-            fitted = Standardize.fit(rows, preprocess.column, axis=preprocess.axis)
-            exact = np.array([fitted.mean, fitted.std])
-            if exact.shape == given.shape and (np.abs(exact - given) <= 1e-6 * exact[1]).all():
+            if preprocess.is_fitted_to(rows):
                 raise SettingError(
                     f"{name} holds the clients' exact means and deviations, which no epsilon covers. Under "
                     "privacy, fit it to public rows, or let the model be a function of the task and use task.scaling."
@@ -124,16 +131,22 @@ class PrivateScaling:
             def values() -> Iterator[Array]:
                 for rows in rows_by_client(self._clients, real=True):
                     part = rows[column] if form.axis is None else np.moveaxis(rows[column], form.axis, -1)
-                    yield part.reshape(-1, len(mean))[:, list(places)].astype(np.float64)
+                    units = len(part) if self._by_row else 1
+                    if part.size:
+                        yield part.reshape(units, -1, len(mean))[..., list(places)].astype(np.float64)
 
             noise, seed = self._noise(), self._privacy.noise_seed
             secret = None if seed is None else seeded_secret(seed, self._seed)
             gaussian = Gaussian(secret, f"scaling of {column} {noise}")
-            means, sizes = noised_moments(values, len(self._clients), len(places), noise, gaussian)
+            count, unit, total = len(self._clients), "clients", noise
+            if self._by_row:
+                # Rows are protected from the server too, so each client adds the whole noise to its own sums.
+                count, unit, total = sum(self._clients.sizes().values()), "rows", noise * math.sqrt(count)
+            means, sizes = noised_moments(values, count, len(places), total, gaussian)
             mean[list(places)], std[list(places)] = np.nan_to_num(means), np.nan_to_num(sizes, nan=1.0)
             if hidden := list(compress(places.values(), np.isnan(sizes))):
                 warn(
-                    f"With {len(self._clients):,} clients, privacy's noise hides the size of {', '.join(hidden[:5])}"
+                    f"With {count:,} {unit}, privacy's noise hides the size of {', '.join(hidden[:5])}"
                     f"{' and more' * (len(hidden) > 5)}, which will not be scaled. Set aside a public pool, or give "
                     "the model a Standardize of your own."
                 )
@@ -150,9 +163,30 @@ class PrivateScaling:
         return {place: name for place, name in enumerate(names) if name}
 
     def _noise(self) -> float:
-        (count, rounds), population = self._plan, len(self._clients)
-        count = min(whole_number("clients_per_round", count or population), population)
-        budget = planned_budget(self._privacy, Cohort(count, count, population, count / population), rounds)
-        if budget is None:
-            return self._privacy.noise_multiplier or 0.0
+        population, privacy = len(self._clients), self._privacy
+        count = min(
+            whole_number("clients_per_round", self._training.get("clients_per_round") or population),
+            population,
+        )
+        if isinstance(privacy, DPSGD):
+            budget = self._least_by_row(privacy, math.ceil(self._rounds * count / population))
+        else:
+            cohort = Cohort(count, count, population, count / population, separation=population // count)
+            if (found := planned_budget(privacy, cohort, self._rounds)) is None:
+                return privacy.noise_multiplier or 0.0
+            budget = found
         return accountant.noise_for(_SHARE * budget[0], budget[1], 1.0, 1)
+
+    def _least_by_row(self, privacy: DPSGD, rounds: int) -> tuple[float, float]:
+        """The epsilon and delta of the largest client."""
+        if noise_in(self._algorithm.aggregator):
+            raise SettingError(
+                "No one noised scaling serves both privacy for clients and DP-SGD. Set aside a public pool, or give "
+                "the model a Standardize of your own and the table a constant fill."
+            )
+        client_id, rows = max(self._clients.sizes().items(), key=lambda item: item[1])
+        delta, given = privacy.delta_for(rows), self._training
+        lengths = given.get("batch_size", 32), given.get("epochs"), given.get("steps")
+        schedule = Schedules(*lengths, 1.0, True, True, self._algorithm.full_batch).of(client_id)
+        _, chance, noise, steps = privacy.plan(rows, schedule.batch_size, len(schedule.lengths(rows, rows)))
+        return privacy.epsilon or accountant.epsilon_of([(chance, noise, steps * rounds)], delta), delta

@@ -25,7 +25,10 @@ _REACH = 3.0
 """A client's mean is clipped at so many times the feature's size."""
 
 Values = Callable[[], Iterator[Array]]
-"""Gives each client's values as a matrix with a column for each feature, and NaN for a gap."""
+"""Gives each client's values as a matrix with a column for each feature, and NaN for a gap; or a stack of those.
+
+Under DP-SGD, every row counts as a client here.
+"""
 
 
 def noised_moments(
@@ -42,7 +45,7 @@ def noised_moments(
     sums = np.zeros((2, width))
     for mean in map(_column_means, values()):
         is_known = np.isfinite(mean)
-        sums += np.where(is_known, np.clip(mean / bound, -1, 1), 0), is_known / 2
+        sums += np.where(is_known, np.clip(mean / bound, -1, 1), 0).sum(axis=0), is_known.sum(axis=0) / 2
     total, half_count = sums + math.hypot(1, 1 / 2) * deviation * gaussian(sums.shape)
     mean = bound * np.clip(total / np.maximum(2 * half_count, 1), -1, 1)
 
@@ -59,7 +62,7 @@ def _spread(values: Values, count: int, centre: Array, deviation: float, gaussia
         with np.errstate(over="ignore"):
             distance = np.sqrt(_column_means((client - centre) ** 2))
         nearest = np.searchsorted(2 * _SIZES[:-1], np.nan_to_num(distance))
-        counts[features, nearest] += distance > 0
+        np.add.at(counts, (features, nearest), distance > 0)
     counts = counts + deviation * gaussian(counts.shape)
 
     # The log odds, against noise alone, that the clients are all in one bin, or split between it and the next.
@@ -79,4 +82,4 @@ def _spread(values: Values, count: int, centre: Array, deviation: float, gaussia
 def _column_means(values: Array) -> Array:
     is_known = np.isfinite(values)
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.asarray(values.sum(axis=0, where=is_known) / is_known.sum(axis=0))
+        return np.atleast_2d(values.sum(axis=-2, where=is_known) / is_known.sum(axis=-2))

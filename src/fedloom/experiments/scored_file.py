@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from fedloom.errors import DataError, SettingError, quoted
 from fedloom.readers.images import ImageSource, from_image_folder
 from fedloom.readers.table import from_table
 from fedloom.readers.table.notation import fold
-from fedloom.readers.table.read import read_sheets
+from fedloom.readers.table.read import read_sheets, tables_of
 from fedloom.readers.table.selection import as_keys
 from fedloom.readers.table.sheet import Key, Reading
 from fedloom.storage import atomic
@@ -23,6 +24,19 @@ from fedloom.tables import write_columns
 _IMAGES_AT_ONCE = 256
 _MOST_IN_A_SHEET = 2**20 - 1
 _LAYOUT = ("header", "decimal", "sheet", "separator")
+
+
+def check_destination(path: Path, source: Any, encoding: Encoding) -> None:
+    if path.suffix.lower() not in ("", ".csv", ".txt", ".xlsx", ".parquet"):
+        raise SettingError(
+            f"{quoted(path)} is of no kind that is written. End its name in .csv, .xlsx or .parquet."
+        )
+    tables = tables_of(source).values() if encoding["kind"] == "table" and path.is_file() else ()
+    for table in (Path(each).expanduser() for each in tables if isinstance(each, str | PathLike)):
+        if table.exists() and path.samefile(table):
+            raise SettingError(
+                f"{quoted(path)} holds the rows to score, and would be lost. Write to another file."
+            )
 
 
 def parts_to_score(

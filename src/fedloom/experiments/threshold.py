@@ -8,10 +8,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from fedloom.errors import DataError, SettingError, real_number
+from fedloom.evaluation.models import Models
 from fedloom.evaluation.pooled import curves_of
 from fedloom.experiments.data import Data
 from fedloom.simulation import Simulation
-from fedloom.training.state import State
 
 Threshold: TypeAlias = float | Literal["f1", "balanced_accuracy"] | Mapping[str, float] | None
 
@@ -44,19 +44,19 @@ def check(given: Threshold, simulation: Simulation, validation: Data | None) -> 
         raise SettingError(
             "threshold is chosen on validation data, and never on the test rows. Hold some out: validation = 0.2."
         )
-    for curve in curves_of(simulation, simulation.init(), validation):
+    for curve in curves_of(Models.of(simulation, simulation.init()), validation):
         if curve.positives.sum() in (0, curve.rows.sum()):
             raise DataError(
                 "The validation rows are all of one class, so they choose no threshold. Hold out more."
             )
 
 
-def choose(given: Threshold, simulation: Simulation, state: State, validation: Data | None) -> float | None:
+def choose(given: Threshold, models: Models, validation: Data | None) -> float | None:
     """None if there is no rule, or the model has diverged."""
     if (rule := declared(given)) is None or isinstance(rule, float):
         return rule
     assert validation is not None
-    if not (curves := curves_of(simulation, state, validation)):
+    if not (curves := curves_of(models, validation)):
         return None
     scores = curves[0].scores()
     if isinstance(rule, str):

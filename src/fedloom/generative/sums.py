@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from fedloom import seeds
-from fedloom.aggregate import Channel, Cohort, DifferentialPrivacy, Mean, Reply, Turn, accountant
+from fedloom.aggregate import Channel, Cohort, DifferentialPrivacy, Mean, Reply, Turn
 from fedloom.aggregate.privacy import planned_budget
 from fedloom.data.examples import Examples, count_rows, real_rows
 from fedloom.data.federation import Federation
 from fedloom.data.fills import filling_of
 from fedloom.errors import DataError, SettingError, quoted
 from fedloom.generative.generator import population_of
+from fedloom.privacy import accountant
 from fedloom.progress import progress as progress_bar
 from fedloom.trees import Nest, Tree, count_bytes, each, is_finite
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fedloom.data.encodings import encoding_of
 from fedloom.data.examples import Array, Examples
@@ -178,13 +178,19 @@ def _read(image: Path, mask: Path, threshold: float | None) -> tuple[Array, list
                 "Otherwise save the masks as PNG."
             )
         palette = file.getpalette() if file.mode == "P" and threshold is None else None
-        pixels = pixels_of(file, is_target=palette is not None)
+        is_drawn = file.has_transparency_data and palette is None and file.mode[0] not in "IF"
+        pixels = _on_black(file, mask) if is_drawn else pixels_of(file, is_target=palette is not None)
     form = read_form(image, first_frame=False)
     if pixels.shape[:2] != (size := (form.height, form.width)):
         raise DataError(
             f"{quoted(mask)} has size {pixels.shape[:2]}, but its image has {size}. Give them one."
         )
     if threshold is not None:
+        if pixels.max() == 1 <= threshold:
+            raise DataError(
+                f"{quoted(mask)} has only 0 and 1, which threshold={threshold:g} would make all black. If some masks "
+                'have 1 where others have 255, pass classes={0: "0", 1: "1", 255: "1"} in its place.'
+            )
         return np.where(np.atleast_3d(pixels).mean(-1) > threshold, 255, 0), None
     if pixels.ndim == 3:
         is_grey = (pixels == pixels[..., :1]).all(-1)
@@ -194,6 +200,20 @@ def _read(image: Path, mask: Path, threshold: float | None) -> tuple[Array, list
             f"{quoted(mask)} holds values that are no class numbers. For two classes, pass threshold=."
         )
     return pixels.astype(np.intp), palette
+
+
+def _on_black(file: Image.Image, mask: Path) -> Array:
+    """What is transparent is the background, 0. A drawing in black alone becomes white."""
+    values = np.array(ImageOps.exif_transpose(file).convert("RGBA"))
+    is_drawn = values[..., 3] > values[..., 3].max() / 2
+    colours = np.where(is_drawn[..., None], values[..., :3], 0)
+    if is_drawn.all() or not (is_drawn & ~colours.any(-1)).any():
+        return colours
+    if colours.any():
+        raise DataError(
+            f"{quoted(mask)} has both black and transparent pixels beside its colours. Give it one background."
+        )
+    return np.where(is_drawn, 255, 0)
 
 
 def _survey(images: Sequence[Path], masks: Sequence[Path], threshold: float | None) -> dict[int, Path]:

@@ -22,7 +22,7 @@ from fedloom.data.limits import MAX_CLIENTS, at_most
 from fedloom.data.source import Ids, SchemaCheck, Source, as_id
 from fedloom.data.views import check_function, examples_from
 from fedloom.errors import DataError, SettingError, quoted
-from fedloom.partition import Partitioner
+from fedloom.partition import ByColumn, Partitioner
 
 
 class InMemory(Source):
@@ -102,6 +102,8 @@ def from_arrays(
             raise DataError(f"client {quoted(key)}: the partitioner must give row numbers from 0 to {last}.")
     order = np.concatenate([[], *parts.values()], dtype=np.intp, casting="unsafe")
     source = InMemory(Ids(parts), detach(take(whole, order)), list(map(len, parts.values())))
+    is_natural = isinstance(partition, ByColumn)
+    source.has_holes = not is_natural and any((np.diff(rows) != 1).any() for rows in parts.values())
     return Federation(source, classes=as_classes(values))
 
 

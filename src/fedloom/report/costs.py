@@ -18,7 +18,11 @@ _COUNTS = {
     "Synthetic rows": "synthetic",
 }
 _BYTES = {"Uploaded": "bytes_up", "Downloaded": "bytes_down"}
-_PRIVACY = {"": ("Epsilon", "Delta"), "generator_": ("Generator's epsilon", "Generator's delta")}
+_PRIVACY = {
+    "": ("Epsilon", "Delta"),
+    "row_": ("Row epsilon", "Row delta"),
+    "generator_": ("Generator's epsilon", "Generator's delta"),
+}
 _NOTES = {
     "Synthetic rows": "Synthetic rows are among those processed.",
     "Uploaded": "Bytes are over all clients, after compression, with any generator's training and any calibration.",
@@ -43,7 +47,7 @@ def costs(subject: Subject) -> Section | None:
     is_mean = any(len(cell.records) > 1 for cell in subject.cells)
     text = [f"Totals for one run{', averaged over the seeds' * is_mean}."]
     text += [note for name, note in _NOTES.items() if name in columns]
-    if is_mean and "Epsilon" in columns:
+    if is_mean and {"Epsilon", "Row epsilon"} & {*columns}:
         text.append("Epsilon is the largest that any of them spent.")
     if any({"Epsilon", "Generator's epsilon"} <= each.keys() for _, each in found):
         text.append(
@@ -68,6 +72,10 @@ def _costs(records: list[Record], is_private: bool) -> dict[str, str]:
         return statistics.fmean(sum(each[key] for key in each if key.endswith(keys)) for each in stored)
 
     found = {"Rounds": words.span([len(record.history) for record in records])}
+    if all("time" in record.history[-1] for record in records):
+        found["Simulated seconds"] = (
+            f"{statistics.fmean(record.history[-1]['time'] for record in records):,.6g}"
+        )
     # These counts tell the sizes of clients and cohorts.
     if not is_private:
         found |= {name: f"{mean(key):,.0f}" for name, key in _COUNTS.items()}

@@ -30,6 +30,9 @@ def curves(subject: Subject) -> Section | None:
     else:
         drawn = _of_run(subject.records[0])
         text = "Training figures come from the clients' batches as they train, after any augmentation."
+    if by_time := _by_time(subject):
+        drawn += by_time
+        text += " Against simulated time, a line keeps each result until the next evaluation."
     if subject.is_private:
         text += " These curves are the simulator's own view: they are exact, and epsilon does not cover them."
         # A figure is also a file, which may be passed on without the page.
@@ -56,6 +59,48 @@ def _of_study(subject: Subject) -> list[tuple[Figure, str]]:
                 drawn.append((figure, f"Test {metric} by round {subject.under(name)}"))
         page.share_scale(figures)
     return drawn
+
+
+def _by_time(subject: Subject) -> list[tuple[Figure, str]]:
+    """Only for runs with a clock."""
+    drawn, metric = [], subject.metric
+    part = next(
+        (part for part in PARTS if any(each.curve(PARTS[part] + metric) for each in subject.records)), "test"
+    )
+    for name, cells in subject.conditions.items():
+        timed = {
+            cell.arm: found for cell in cells if (found := _at_times(cell.records, PARTS[part] + metric))
+        }
+        if not timed:
+            continue
+        figure, axes = page.chart(subject.under(name), "Simulated seconds", part.capitalize(), metric)
+        lines = {}
+        for arm, (times, values) in timed.items():
+            style = page.arm_style(subject, arm)
+            if len(values) > 1:
+                band = {"color": style["color"], "alpha": 0.14, "linewidth": 0}
+                axes.fill_between(times, values.min(0), values.max(0), step="post", **band)
+            dots = "o" * (len(times) == 1)
+            (lines[arm or part],) = axes.step(times, values.mean(0), where="post", marker=dots, **style)
+        page.legend(figure, lines)
+        drawn.append((figure, f"{part.capitalize()} {metric} by simulated time {subject.under(name)}"))
+    page.share_scale([figure for figure, _ in drawn])
+    return drawn
+
+
+def _at_times(records: Sequence[Record], key: str) -> tuple[Any, Any] | None:
+    """The times that all the runs span, and each run's latest value at each."""
+    curves = [
+        np.array([(each["time"], each[key]) for each in r.history if {"time", key} <= each.keys()])
+        for r in records
+    ]
+    if not all(map(len, curves)):
+        return None
+    first, last = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
+    times = np.unique(np.concatenate([curve[:, 0] for curve in curves]).clip(first, max(first, last)))
+    times = times[:: -(1 + len(times) // _MOST_POINTS)][::-1]
+    values = np.array([curve[curve[:, 0].searchsorted(times, "right") - 1, 1] for curve in curves])
+    return times, np.where(np.isfinite(values), values, np.nan)
 
 
 def _of_run(record: Record) -> list[tuple[Figure, str]]:

@@ -61,6 +61,8 @@ def joining(subject: Subject) -> Section | None:
             else "An interval is 95%, from resampling the client's test rows. It leaves out the luck of the training."
         )
     )
+    if not any(each.interval for each in found):
+        text = "No client has an interval, so no gain is clear. That takes ten test rows of a client's own."
     shown = sorted(found, key=lambda each: direction(metric) * (each.gain or 0))[:_MOST_LISTED]
     whose = words.listed([words.named(name) for name in subject.names_of(cell).values()])
     caption = f"Each client's {metric}" + (f", under {whose}" if whose else "")

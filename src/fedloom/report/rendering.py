@@ -16,6 +16,7 @@ from fedloom.report.generators import generators
 from fedloom.report.joining import joining
 from fedloom.report.latex import tables_of
 from fedloom.report.page import WIDEST
+from fedloom.report.privacy import protection
 from fedloom.report.probabilities import probabilities
 from fedloom.report.settings import settings
 from fedloom.report.subject import Subject, read_subject
@@ -76,6 +77,7 @@ def _contents(subject: Subject, title: str | None, latex: bool) -> dict[str, byt
     page = _TEMPLATES.get_template("page.html").render(
         title=title or subject.name,
         finding=finding(subject),
+        protection=protection(subject),
         sections=sections,
         widest=WIDEST,
         encoded=lambda picture: base64.b64encode(files[f"{picture.name}.svg"]).decode(),

@@ -49,9 +49,13 @@ class Record:
     @property
     def is_private(self) -> bool:
         if self.training and not self.history:
-            return "DifferentialPrivacy" in str(self.training.manifest["settings"])
-        is_noised = any(self.curve("noise_multiplier").values())
-        return is_noised or bool(self.outcome and self.outcome.costs.get("epsilon"))
+            settings = str(self.training.manifest["settings"])
+            return any(name in settings for name in ("DifferentialPrivacy", "DPFTRL", "DPSGD"))
+        costs = self.outcome.costs if self.outcome else {}
+        return any(
+            costs.get(f"{prefix}epsilon") or any(self.curve(f"{prefix}noise_multiplier").values())
+            for prefix in ("", "row_")
+        )
 
     def curve(self, key: str) -> dict[int, float]:
         return {each["round"]: each[key] for each in self.history if key in each}

@@ -51,6 +51,8 @@ class Gain:
     """All that a run sends up and down, averaged over the seeds."""
     calibrated: bool = False
     """Whether the final model is not the last round's. The rounds then say nothing of the arm."""
+    time_to_target: float | None = None
+    """With a clock, the simulated seconds by which more than half of the seeds had reached the target."""
 
 
 class Measures(NamedTuple):
@@ -61,6 +63,7 @@ class Measures(NamedTuple):
     rounds_to_target: float | None
     worst_tenth: float | None
     bytes: int | None
+    time_to_target: float | None
 
 
 def measures_of(run: Outcome, metric: str, sign: int, last_rounds: int, target: float | None) -> Measures:
@@ -71,6 +74,9 @@ def measures_of(run: Outcome, metric: str, sign: int, last_rounds: int, target: 
     first = None
     if target is not None and curve:
         first = next((round for round, value in curve.items() if sign * (value - target) >= 0), math.inf)
+    seconds = None
+    if first is not None and "time" in history[-1]:
+        seconds = next((each["time"] for each in history if each["round"] == first), math.inf)
     ranked = sorted(_known(row.get(metric) for row in run.clients()["results"].values()), reverse=sign < 0)
     sent = sum(count for name, count in run.costs.items() if name.endswith(("bytes_up", "bytes_down")))
     return Measures(
@@ -79,13 +85,17 @@ def measures_of(run: Outcome, metric: str, sign: int, last_rounds: int, target: 
         first,
         _mean(ranked[: math.ceil(len(ranked) / 10)]) if sign else None,
         sent if "bytes_up" in run.costs else None,
+        seconds,
     )
 
 
 def with_measures(gain: Gain, runs: Sequence[Measures]) -> Gain:
     """A seed that never reached the target is the slowest, and is not left out."""
-    last, counts, rounds, worst, sent = (_known(getattr(r, key) for r in runs) for key in Measures._fields)
+    last, counts, rounds, worst, sent, times = (
+        _known(getattr(r, key) for r in runs) for key in Measures._fields
+    )
     median = statistics.median_high(rounds) if rounds else math.inf
+    seconds = statistics.median_high(times) if times else math.inf
     return replace(
         gain,
         last_mean=_mean(last),
@@ -96,6 +106,7 @@ def with_measures(gain: Gain, runs: Sequence[Measures]) -> Gain:
         worst_tenth=_mean(worst),
         worst_sd=_sd(worst),
         bytes=_mean(sent),
+        time_to_target=seconds if math.isfinite(seconds) else None,
     )
 
 

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fedloom.aggregate.privacy import noise_in
 from fedloom.data.examples import Examples
 from fedloom.data.federation import Federation
 from fedloom.errors import DataError
@@ -30,7 +29,7 @@ def write_generated(
     """A private run keeps no scores, which are exact, and no samples that may be near copies of clients' rows."""
     (folder / NAME).unlink(missing_ok=True)
     assert sim.clients is not None
-    is_private, found, samples = noise_in(sim.algorithm.aggregator) is not None, [], {}
+    is_private, found, samples = sim.is_private, [], {}
     features = (sim.clients.encoding or {}).get("features", ())
     for index, generator in enumerate(sim.generators.all):
         labels, is_public = generator.labels[:_MOST_CLASSES], generator.trained_on == "pool"

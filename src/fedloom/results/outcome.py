@@ -120,6 +120,8 @@ def write_outcome(
     rows = [
         {"client": key, "training_rows": sizes.get(key, 0), **results.get(key, {})} for key in sizes | results
     ]
+    for row in rows if "row_epsilon" in clients else ():
+        row["row_epsilon"] = clients["row_epsilon"].get(row["client"])
     for row, kind in product(rows, ("local", "central")):
         theirs = clients.get("baselines", {}).get(kind, {}).get(row["client"], {})
         row |= {f"{kind}_{name}": value for name, value in theirs.items() if name != "examples"}

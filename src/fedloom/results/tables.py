@@ -65,6 +65,11 @@ def other_measures(
             "Rounds to the target: the first evaluated round by which more than half of the seeds had reached "
             "it, and how many ever did."
         )
+    if any(gain.time_to_target is not None for gain in gains):
+        columns["seconds to it"] = [
+            MISSING if g.time_to_target is None else f"{g.time_to_target:,.6g}" for g in gains
+        ]
+        words.append("Seconds to it: the same, by the simulated clock.")
     if columns and any(gain.calibrated for gain in gains):
         words.append("A calibrated arm has no figures by round, since calibration follows the last one.")
     if of_clients and any(gain.worst_tenth is not None for gain in gains):

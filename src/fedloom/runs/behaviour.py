@@ -8,7 +8,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fedloom.aggregate.privacy import noise_in
 from fedloom.data.examples import Examples
 from fedloom.errors import quoted, warn
 from fedloom.runs import checkpoints, comparing, settings
@@ -50,7 +49,7 @@ class Behaviour:
         if kept and self._lines:
             kept = kept | {"data": self._lines[0].get("data", kept["data"])}
         self._kept, self.asked = kept, describe(trainer, kept["data"] if kept else {})
-        self._is_private = noise_in(trainer.algorithm.aggregator) is not None
+        self._is_private = trainer.is_private
         self._declared = settings.of_trainer(trainer)
         self._probes = Probes(trainer, self.asked["settings"], self.asked["data"]["clients"]["clients_read"])
         self._clients = self._probes.clients

@@ -8,7 +8,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from fedloom.aggregate.privacy import needs_secrets
 from fedloom.errors import DataError, FedloomError, SettingError, quoted, warn, whole_number
 from fedloom.runs import checkpoints, comparing, manifest
 from fedloom.runs.behaviour import Behaviour
@@ -157,7 +156,7 @@ class Checkpointer:
         """With the folder's, or new ones."""
         if (own := read_secrets(self._folder)) is not None:
             return trainer.with_secrets(own)
-        if has_trained and not needs_secrets(trainer.algorithm.aggregator):
+        if has_trained and not trainer.needs_secrets:
             return trainer.with_secrets(None)
         return trainer.renewed()
 

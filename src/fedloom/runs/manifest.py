@@ -101,7 +101,7 @@ def _environment(device: str, workers: int | Ray) -> dict[str, Any]:
     found = {"fedloom": "unknown", "python": platform.python_version()}
     with suppress(metadata.PackageNotFoundError):
         found["fedloom"] = metadata.version("fedloom")
-    found |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    found |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if sys.modules.get(name)}
     if "keras" in sys.modules:
         found["keras_backend"] = sys.modules["keras"].backend.backend()
     return found | {

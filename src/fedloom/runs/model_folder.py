@@ -5,7 +5,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from fedloom.aggregate.privacy import noise_in
 from fedloom.backend import is_keras
 from fedloom.data import fills
 from fedloom.data.examples import copy
@@ -46,7 +45,7 @@ def write_model(
         raise SettingError("A threshold is for a model that tells two classes apart.")
     check_ours(folder, "an exported model", ABOUT, "model", NEWEST)
     encoding = sim.clients.encoding if sim.clients and not is_mapped else None
-    if noise_in(sim.algorithm.aggregator) and not public_fills and encoding and encoding.get("fills_by_mean"):
+    if sim.is_private and not public_fills and encoding and encoding.get("fills_by_mean"):
         encoding = fills.with_fills(encoding, None)
     about = {
         "input": model.inputs,

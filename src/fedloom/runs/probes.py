@@ -115,7 +115,7 @@ class Probes:
         if self.unprobed & {"sampler", "conditions"}:
             return dict.fromkeys(self.clients.client_ids[:_COHORT], Visit())
         sample = self._trainer.sampler.sample(round, Secrets(self._trainer.seed + seed))
-        return {who: visit for _, who, visit in sample.present}
+        return {who: visit for _, who, visit, _ in sample.present}
 
     def _rates(self, rounds: range, _: Variation) -> Readings:
         for round in rounds:
@@ -268,6 +268,7 @@ class Probes:
         """The trainer's engine with other parts, in this process and with no secrets."""
         twin = self._trainer.with_secrets(None)
         twin.algorithm, twin.workers, twin.cluster, twin.sampler = algorithm, 1, None, copy(twin.sampler)
+        twin.privacy = twin.timing = None
         twin.seed = twin.sampler.seed = seed = twin.seed + variation.seed
         pipeline = Pipeline.of(twin.model, steps, seed)
         twin.loader = replace(self._loader, pipeline=pipeline, seed=seed, first=None, watch=None)

@@ -116,14 +116,13 @@ def _is_equal(one: Array, other: Array) -> bool:
 def _frozen_batches(weights: Tree, parameters: Collection[str]) -> Iterator[Tree]:
     """A large backbone has files of its own, which are the same in every run. Writing one copies it twice."""
     left = {name: array for name, array in weights.items() if name not in parameters}
-    batch = Tree()
+    # By shape, which keeps the backbone apart from frozen weights that each seed draws, as FFA-LoRA's.
+    batches = dict[tuple[int, ...], Tree]()
     for name, array in left.items() if count_bytes(left) >= _LEAST_FROZEN_BYTES else ():
-        if batch and count_bytes(batch) + array.nbytes > _MEMORY_BYTES_A_FILE:
-            yield batch
-            batch = {}
-        batch[name] = array
-    if batch:
-        yield batch
+        if array.shape in batches and count_bytes(batches[array.shape]) + array.nbytes > _MEMORY_BYTES_A_FILE:
+            yield batches.pop(array.shape)
+        batches.setdefault(array.shape, {})[name] = array
+    yield from batches.values()
 
 
 def _linked(shared: Path, own: Path, content: bytes) -> bool:

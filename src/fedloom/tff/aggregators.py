@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedloom.aggregate import Adaptive, Aggregator, Clip, DifferentialPrivacy, Mean, Zero
+from fedloom.aggregate import DPFTRL, Adaptive, Aggregator, Clip, DifferentialPrivacy, Mean, Zero
+from fedloom.aggregate.secure import from_levels, in_levels
 from fedloom.errors import SettingError, real_number, whole_number
 from fedloom.tff.core.computations import federated_computation
 from fedloom.tff.core.intrinsics import (
@@ -37,6 +38,7 @@ from fedloom.tff.structure import flatten, map_structure
 from fedloom.tff.templates import AggregationProcess, EstimationProcess
 from fedloom.tff.types import CLIENTS, SERVER, TensorType, at_clients, at_server
 
+_LEVELS = 2**32 - 1
 __all__ = [
     "AggregationFactory",
     "DifferentiallyPrivateFactory",
@@ -191,18 +193,22 @@ class DifferentiallyPrivateFactory:
         noise_multiplier: float, clients_per_round: float, clip: Any, *, noise_seed: int | None = None
     ) -> Any:
         """`(sum of clipped values + N(0, (noise_multiplier * clip)**2)) / clients_per_round`."""
-        expected = int(clients_per_round) if float(clients_per_round).is_integer() else clients_per_round
-        private = DifferentialPrivacy(clip, noise_multiplier, delta=None, noise_seed=noise_seed)
-        count = whole_number("clients_per_round", expected)
-        return factory_of(
-            Recipe(
-                lambda _: private,
-                False,
-                uniform=True,
-                clients_per_round=count,
-                is_open=False,
-                wrappers=(Clip,),
-            )
+        return _noised(
+            DifferentialPrivacy(clip, noise_multiplier, delta=None, noise_seed=noise_seed), clients_per_round
+        )
+
+    @staticmethod
+    def tree_aggregation(
+        noise_multiplier: float,
+        clients_per_round: float,
+        l2_norm_clip: float,
+        record_specs: Any = None,
+        noise_seed: int | None = None,
+        use_efficient: bool = True,
+    ) -> Any:
+        """`fedloom.aggregate.DPFTRL`, whose noise is BLT's and not a tree's."""
+        return _noised(
+            DPFTRL(l2_norm_clip, noise_multiplier, delta=None, noise_seed=noise_seed), clients_per_round
         )
 
     @classmethod
@@ -228,6 +234,16 @@ class DifferentiallyPrivateFactory:
         return cls.gaussian_fixed(noise_multiplier, clients_per_round, clip, noise_seed=noise_seed)
 
 
+def _noised(private: DifferentialPrivacy, clients_per_round: float) -> Any:
+    expected = int(clients_per_round) if float(clients_per_round).is_integer() else clients_per_round
+    count = whole_number("clients_per_round", expected)
+    return factory_of(
+        Recipe(
+            lambda _: private, False, uniform=True, clients_per_round=count, is_open=False, wrappers=(Clip,)
+        )
+    )
+
+
 class EncodedSumFactory:
     """A sum of values that `fedloom.aggregate.Quantize` has rounded. Use `quantize_above_threshold`."""
 
@@ -248,7 +264,7 @@ class EncodedSumFactory:
 class SecureSumFactory(UnweightedAggregationFactory):
     """The sum of values that are held within two bounds: numbers, or estimation processes. It has no cryptography.
 
-    With one bound, the lower is its negative, or 0 for whole numbers.
+    With one bound, the lower is its negative, or 0 for whole numbers. Others are rounded to 32 bits between the two.
     """
 
     def __init__(self, upper_bound_threshold: Any, lower_bound_threshold: Any = None) -> None:
@@ -268,17 +284,21 @@ class SecureSumFactory(UnweightedAggregationFactory):
             )
             if adapts:
                 state = upper.next(state, Value(list(np.abs(ends).max(axis=1).astype(np.float32)), CLIENTS))
-            held = federated_map(
-                lambda own: map_structure(lambda x: tf.clip_by_value(x, *tf.cast([low, high], x.dtype)), own),
-                value,
-            )
+
+            def summed(*leaves: Any) -> Any:
+                if leaves[0].dtype.is_integer:
+                    return tf.cast(np.clip(leaves, low, high).sum(axis=0), leaves[0].dtype)
+                total = in_levels(leaves, low, high, _LEVELS, 0.5).sum(axis=0)
+                return tf.cast(from_levels(len(leaves), low, high, _LEVELS, total), leaves[0].dtype)
+
             measured = OrderedDict(
                 secure_upper_clipped_count=int((ends[:, 1] > high).sum()),
                 secure_lower_clipped_count=int((ends[:, 0] < low).sum()),
                 secure_upper_threshold=high,
                 secure_lower_threshold=low,
             )
-            return state, federated_sum(held), federated_value(measured, SERVER)
+            total = map_structure(summed, *value.each())
+            return state, federated_value(total, SERVER), federated_value(measured, SERVER)
 
         return aggregation_process(upper.initialize if adapts else lambda: (), next_fn, value_type)
 

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedloom.aggregate import (
+    DPFTRL,
     Aggregate,
     Aggregator,
     Channel,
@@ -21,6 +22,7 @@ from fedloom.aggregate import (
     Turn,
     Zero,
 )
+from fedloom.aggregate.wrapper import layers_of
 from fedloom.errors import SettingError
 from fedloom.tff import types
 from fedloom.tff.core.computations import at_server, federated_computation
@@ -210,7 +212,8 @@ class _OfRecipe(AggregationFactory):
                 ({"round": before["round"] + 1, "own": _without_ledger(done.state)}, result, measured),
             )
 
-        first = {"round": 0, "own": _without_ledger(aggregator.init())}
+        own = with_buffers(aggregator, aggregator.init(), by_path(to_python(like)))
+        first = {"round": 0, "own": _without_ledger(own)}
         kinds = [value_type] if weight_type is None else [value_type, weight_type]
         return aggregation_process(lambda: at_server(first), step, *kinds)
 
@@ -221,6 +224,15 @@ class _Weighted(_OfRecipe, WeightedAggregationFactory):
 
 class _Unweighted(_OfRecipe, UnweightedAggregationFactory):
     pass
+
+
+def with_buffers(aggregator: Aggregator, state: Nest, update: Tree) -> Nest:
+    """A first state in the form of all later ones, as its type and a checkpoint need."""
+    if not isinstance(private := layers_of(aggregator)[-1], DPFTRL):
+        return state
+    if "inner" in state:
+        return state | {"inner": with_buffers(private, state["inner"], update)}
+    return state | {"buffers": private.first_buffers({_UPDATE: update})}
 
 
 def _without_ledger(state: Nest) -> Nest:

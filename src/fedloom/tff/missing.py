@@ -10,7 +10,7 @@ _ADVICE = {
     r"jax.*": "A function under tff.tensorflow.computation is plain Python, and may call JAX on NumPy arrays.",
     r".*(context|executor).*|.*ExecutionContext": "There is no execution context to choose. Delete the line.",
     r".*with a query|build_dp_.*|tree_.*": (
-        "Use DifferentiallyPrivateFactory.gaussian_fixed or gaussian_adaptive, and "
+        "Use DifferentiallyPrivateFactory.gaussian_fixed, gaussian_adaptive or tree_aggregation, and "
         "PrivateQuantileEstimationProcess.no_noise."
     ),
     r".*with an encoder|build_encoded.*|.*Transform.*|entropy_.*": (

@@ -75,11 +75,9 @@ class Loader:
                 "Rows cannot be added to ready-made batches. Pass client ids, or leave out the adders."
             )
         pipeline = None
-        for key, client_id, visit in sample.present:
+        for key, client_id, visit, _ in sample.present:
             with self.lock:
-                schedule = self.schedules.of(client_id)
-                if visit.share < 1:
-                    schedule = replace(schedule, share=visit.share)
+                schedule = self.schedules.of(client_id).done_in_part(visit.share)
                 if isinstance(source, Federation):
                     self.meet(client_id, rows := source.peek(client_id))
                     if self.watch is not None:
@@ -201,15 +199,21 @@ class ClientData:
 
     def batches(self, first_step: int = 0, *, all_columns: bool = False) -> LocalBatches:
         """`first_step` is how many steps the client has taken in this round. `all_columns` is for an objective."""
-        rows, lengths, size = self.pieces[0], self.lengths, self.schedule.usual_size
         rng = seeds.rng(self.loader.seed, self.stream("batches", first_step), self.round, self.client_id)
-        order = self.schedule.order(added := ~is_real(rows), int(lengths.sum()), rng)
-        if self.pipeline.transforms or self.loader.binding.engine.model.preprocess:
+        order = self.schedule.order(~is_real(self.pieces[0]), int(self.lengths.sum()), rng)
+        return self.batches_of(order, self.lengths, first_step, all_columns=all_columns)
+
+    def batches_of(self, order: Array, lengths: Array, first_step: int, *, all_columns: bool) -> LocalBatches:
+        rows, size = self.pieces[0], self.schedule.usual_size
+        blocks: Iterable[Batches]
+        if not len(lengths):
+            blocks = []
+        elif self.pipeline.transforms or self.loader.binding.engine.model.preprocess:
             blocks = self._ahead(self._blocks(rows, order, lengths, size, first_step, all_columns))
         else:
             feed, labels = self._feed(rows, True, all_columns)
             blocks = [Batches(feed, order, lengths, size, labels)]
-        return LocalBatches(blocks, len(lengths), len(order), int(added[order].sum()))
+        return LocalBatches(blocks, len(lengths), len(order), int((~is_real(rows))[order].sum()))
 
     def real_batches(
         self, *, training: bool = False, added: bool = False, all_columns: bool = False

@@ -16,14 +16,17 @@ from fedloom.data.examples import SYNTHETIC, Array, Examples, concatenate, count
 from fedloom.engines.balance import class_counts, locally_balanced
 from fedloom.engines.engine import Batches, Change, Job
 from fedloom.engines.feed import naming
+from fedloom.engines.private import Noising, train_privately
 from fedloom.engines.tally import Tally, measure
 from fedloom.errors import DataError, FedloomError, ModelError, SettingError, name_of
 from fedloom.optim import Optimizer
 from fedloom.optim.optimizer import LOCAL_STEPS, check_optimizer
 from fedloom.optim.wrappers import Restricted
+from fedloom.privacy.dpsgd import Spending
 from fedloom.training.batches import ClientData, Loader
 from fedloom.training.conditions import Visit
 from fedloom.training.outputs import ClientMetrics
+from fedloom.training.private import PrivateTraining, refusal_of_reading
 from fedloom.training.reporting import Reporting
 from fedloom.training.schedule import ONE_STEP
 from fedloom.training.state import as_weights, protected
@@ -39,6 +42,7 @@ class Assignment(NamedTuple):
     broadcast: Nest
     extras: Nest
     """For the client optimizer."""
+    private: PrivateTraining | None = None
 
 
 class DivergedError(FedloomError):
@@ -49,6 +53,7 @@ class DivergedError(FedloomError):
 class ClientJob(Job):
     client: "LocalClient"
     steps: int
+    noising: Noising | None = None
 
 
 class LocalClient(Client):
@@ -60,9 +65,17 @@ class LocalClient(Client):
         self.weight = algorithm.weight(data.examples, data.lengths)
         self.data, self.metrics, self.latest = data, ClientMetrics(), None
         self._algorithm, self._extras, self._engine = algorithm, assignment.extras, data.loader.binding.engine
+        self._private = assignment.private
+        self._plan = self._private.plan(data) if self._private else None
+
+    @property
+    def spending(self) -> Spending | None:
+        """Under DP-SGD, the steps that it has taken."""
+        return self._plan._replace(steps=self.metrics.steps) if self._plan else None
 
     @cached_property
     def rows(self) -> Examples:
+        self._may_read("client.rows")
         return concatenate([real_rows(piece) for piece in self.data.pieces])
 
     @cached_property
@@ -95,6 +108,8 @@ class LocalClient(Client):
             optimizer = Restricted(
                 optimizer, tuple(name for name in self._engine.parameters if name in moving)
             )
+        if rows is not None:
+            self._may_read("a training on rows that the method gives")
         data = self.data.varied(rows, epochs, steps)
         job = self.job(self._whole(weights), extras or {}, _interned(objective), own_extras, data, report)
         result = self.result(job, self._change(job, _interned(optimizer)))
@@ -119,7 +134,12 @@ class LocalClient(Client):
         extras = given | {"learning_rate": given["learning_rate"] * data.schedule.rate_scale} | extras
         # Each training in a round has batches and dropout of its own.
         seed = seeds.integer(data.loader.seed, data.stream("dropout", metrics.steps), self.round, self.id)
-        local = data.batches(metrics.steps, all_columns=objective is not None)
+        if self._private and self._plan:
+            local, noising = self._private.batches(
+                data, self._plan, metrics.steps, all_columns=objective is not None
+            )
+        else:
+            local, noising = data.batches(metrics.steps, all_columns=objective is not None), None
         if LOCAL_STEPS in given:
             extras[LOCAL_STEPS] = float(local.steps)
         metrics.steps += local.steps
@@ -128,9 +148,12 @@ class LocalClient(Client):
         record = partial(metrics.record, self._engine) if report else lambda *_: None
         blocks = self._balanced(local.blocks)
         job = ClientJob(
-            self.id, weights, extras, seed, blocks, record, self, local.steps,
+            self.id, weights, extras, seed, blocks, record, self, local.steps, noising,
             weight=self.weight, objective=objective, round=self.round,
         )  # fmt: skip
+        if noising:
+            with naming(data.where), data.loader.lock:
+                data.loader.binding.check_rows_apart(job, data.where, data.pieces[0])
         if objective is not None and data.uneven:
             with naming(data.where):
                 data.loader.binding.check_objective(job, data.uneven)
@@ -141,6 +164,7 @@ class LocalClient(Client):
         return ClientResult(*change, self.weight, job.steps, self.broadcast, self.memory, start)
 
     def loss(self, weights: Tree) -> float:
+        self._may_read("a client's loss")
         engine, weights, tally = self._with_loss(), self._whole(weights), Tally(self._engine)
         for rows, labels in self.data.real_batches():
             lengths = np.array([len(rows.inputs[0])])
@@ -150,6 +174,7 @@ class LocalClient(Client):
         return float(tally.result()["loss"])
 
     def gradient(self, weights: Tree) -> Tree:
+        self._may_read("a client's whole gradient")
         engine, weights = self._with_loss(), self._whole(weights)
         total: Tree = {name: np.zeros_like(weights[name], engine.float_type) for name in engine.parameters}
         for rows, *_ in self._balanced(Batches.of(rows) for rows, _ in self.data.real_batches(training=True)):
@@ -161,6 +186,7 @@ class LocalClient(Client):
     def apply(
         self, function: Callable[..., Any], weights: Tree, *, rows: Mapping[str, Any] | None = None
     ) -> Any:
+        self._may_read("what client.apply finds in the rows")
         weights, parts = self._whole(weights), []
         for feed, _ in self.data.varied(rows, None, None).real_batches(all_columns=True):
             parts.append(found := self._engine.apply(_interned(function), weights, feed, self._seed()))
@@ -185,6 +211,7 @@ class LocalClient(Client):
             ) from error
 
     def class_counts(self) -> Array:
+        self._may_read("a client's class counts")
         engine = self._with_loss()
         counts = [class_counts(engine, Batches.of(rows)) for rows, _ in self.data.real_batches(added=True)]
         return np.asarray(np.sum(counts, 0), engine.float_type)
@@ -193,8 +220,18 @@ class LocalClient(Client):
     def head(self) -> tuple[str, ...]:
         return self._engine.head_weights()
 
-    def _change(self, job: Job, optimizer: Optimizer) -> Change:
-        change = self._engine.change(job, self._engine.train_client(job, optimizer))
+    def _may_read(self, what: str) -> None:
+        if self._private:
+            raise refusal_of_reading(f"{what}, which this method needs")
+
+    def _change(self, job: ClientJob, optimizer: Optimizer) -> Change:
+        engine = self._engine
+        end = (
+            train_privately(engine, job, optimizer, job.noising)
+            if job.noising
+            else engine.train_client(job, optimizer)
+        )
+        change = engine.change(job, end)
         if not change.is_finite():
             raise DivergedError("The training did not stay finite. Lower the learning rate.")
         return change
@@ -226,7 +263,7 @@ class LocalClient(Client):
 class _IdleClient(LocalClient):
     """Its trainings change nothing, but have the form of real ones."""
 
-    def _change(self, job: Job, optimizer: Optimizer) -> Change:
+    def _change(self, job: ClientJob, optimizer: Optimizer) -> Change:
         # Only a step tells a buffer from a frozen weight, so one is taken.
         return Change(*map(zeros_like, self._engine.change(job, self._engine.train_client(job, optimizer))))
 
@@ -241,7 +278,9 @@ def blank_reply(loader: Loader, algorithm: Algorithm, assignment: Assignment) ->
     data = ClientData(loader, pipeline, client_id, assignment.round, ONE_STEP, Visit(), [marked])
     with Reporting(assignment.round):
         reply, _ = algorithm.client.update(
-            _IdleClient(data, algorithm, assignment, {}), protected(assignment.broadcast), {}
+            _IdleClient(data, algorithm, assignment._replace(private=None), {}),
+            protected(assignment.broadcast),
+            {},
         )
     return {
         name: channel._replace(value=each(np.zeros_like, channel.value)) for name, channel in reply.items()

@@ -10,7 +10,8 @@ from fedloom.data.source import Ids
 from fedloom.errors import SettingError, quoted, whole_number
 from fedloom.secret import Secrets
 from fedloom.training.conditions import Condition, Visit, visits
-from fedloom.training.sampling import Sampler
+from fedloom.training.sampling import Cyclic, Sampler
+from fedloom.trees import Tree
 
 
 class Participant(NamedTuple):
@@ -18,6 +19,8 @@ class Participant(NamedTuple):
     """Its id, as the source spells it."""
     client_id: str
     visit: Visit
+    stale: tuple[int, Tree] | None = None
+    """The earlier round whose weights it was sent, and those weights."""
 
 
 class Sample(NamedTuple):
@@ -29,6 +32,8 @@ class Sample(NamedTuple):
     dropped: list[str] | None
     """None where there are no conditions."""
     cohort: Cohort
+    late: int = 0
+    """Those that were sent the weights, and whose work the clock threw away."""
 
 
 class CohortSampler:
@@ -43,7 +48,8 @@ class CohortSampler:
         seed: int,
     ) -> None:
         self.seed, self._clients = seed, clients
-        self._visit, self._has_conditions = visits(conditions, clients, seed), bool(conditions)
+        self.visit, self.has_conditions = visits(conditions, clients, seed), bool(conditions)
+        self.sampler = sampler = Cyclic(seed) if sampler == Cyclic() else sampler
         self.count = count = None if count is None else whole_number("clients_per_round", count)
         self.usual = Cohort(count, count, None, 1.0)
         """What a round that is drawn here is like."""
@@ -58,6 +64,9 @@ class CohortSampler:
             )
         self._draw = sampler.over(clients, count)
         self.usual = Cohort(count, count, population, sampler.chance(count, population))
+        if type(sampler) is Cyclic:
+            order = seeds.integer(sampler.seed or 0, "\0".join(clients), count)
+            self.usual = self.usual._replace(separation=population // count, order=order)
 
     def draw(self, round: int, secrets: Secrets | None = None) -> Sequence[str]:
         self._population()
@@ -73,19 +82,18 @@ class CohortSampler:
         chosen = self.draw(round, secrets) if given is None else given
         keys = sorted(chosen) if isinstance(chosen, set | frozenset) else list(chosen)
         called = [
-            Participant(key, id, self._visit(id, round)) for key, id in zip(keys, Ids(keys), strict=True)
+            Participant(key, id, self.visit(id, round)) for key, id in zip(keys, Ids(keys), strict=True)
         ]
-        dropped = [each.client_id for each in called if each.visit.dropped] if self._has_conditions else None
+        dropped = [each.client_id for each in called if each.visit.dropped] if self.has_conditions else None
         # Nothing is known of how given clients were chosen, so privacy must assume that any of them could be.
-        cohort = self.usual if given is None else self.usual._replace(size=len(keys), chance=1.0)
+        cohort = self.usual if given is None else self.usual._replace(chance=1.0, separation=None)
+        cohort = cohort._replace(size=len(keys))
         return Sample(source, [each for each in called if not each.visit.dropped], dropped, cohort)
 
     def everyone(self, round: int) -> Sample:
         """The whole population, with none dropped."""
         source = self._population()
-        return Sample(
-            source, [Participant(id, id, self._visit(id, round)) for id in source], None, self.usual
-        )
+        return Sample(source, [Participant(id, id, self.visit(id, round)) for id in source], None, self.usual)
 
     def _population(self) -> Federation:
         if self._clients is None:

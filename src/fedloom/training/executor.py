@@ -35,9 +35,13 @@ class Executor(Protocol):
         """An output for each client that has rows, in the cohort's order, and any subtotals of their replies."""
 
 
-def is_summed(algorithm: Algorithm, sample: Sample) -> bool:
+def is_summed(algorithm: Algorithm, assignment: Assignment, sample: Sample) -> bool:
     """Whether nothing looks at a single update, so that the engine can add them up."""
-    return algorithm.is_plain and all(each.visit.scale == 1 for each in sample.present)
+    return (
+        algorithm.is_plain
+        and not assignment.private
+        and all(each.visit.scale == 1 for each in sample.present)
+    )
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,9 @@ class ThreadExecutor:
             for data in self.loader.read(sample, assignment.round, assignment.broadcast)
             if len(data.lengths)
         )
-        if is_summed(algorithm, sample):  # FedAvg goes this way, and MOON takes the last line.
+        if is_summed(algorithm, assignment, sample):  # FedAvg goes this way, and MOON takes the last line.
             return self._summed(algorithm, clients)
-        if algorithm.client.trains_once:
+        if algorithm.client.trains_once and not assignment.private:
             return self._in_groups(algorithm, clients)
         workers = self.workers if self.loader.binding.engine.side_by_side else 1
         return ordered_map(partial(_update, algorithm), clients, workers)
@@ -91,9 +95,10 @@ def _update(algorithm: Algorithm, client: LocalClient) -> ClientOutput:
     update = algorithm.client.update
     try:
         with Reporting(client.round, client.id):
-            return _output(client, update(client, protected(client.broadcast), client.memory), update)
+            output = _output(client, update(client, protected(client.broadcast), client.memory), update)
     except DivergedError:
-        return ClientOutput(client.id, client.weight, None)
+        output = ClientOutput(client.id, client.weight, None)
+    return output._replace(spending=client.spending)
 
 
 def _jobs(algorithm: Algorithm, clients: Iterable[LocalClient]) -> Iterator[ClientJob]:

@@ -7,6 +7,7 @@ from fedloom.aggregate import Reply
 from fedloom.engines.engine import Batches, Engine, Scores
 from fedloom.engines.tally import Measures, Tally, append_measures, measure
 from fedloom.errors import warn
+from fedloom.privacy.dpsgd import Spending
 from fedloom.training.cohorts import Sample
 from fedloom.training.memory import Memory, Stored
 from fedloom.training.traffic import saved_by_compression
@@ -36,6 +37,8 @@ class ClientOutput(NamedTuple):
     """None also if it is a part of a `Subtotal`."""
     memory: Nest = {}  # noqa: RUF012
     """What the client keeps for its rule and for the aggregator. Empty leaves its memory as it is."""
+    spending: Spending | None = None
+    """Under DP-SGD. It counts whether or not the reply does."""
 
 
 class Subtotal(NamedTuple):
@@ -53,6 +56,7 @@ class Summary:
         self.client_weights: list[float] = []
         """The aggregation weights that are not zero."""
         self.memories: dict[str, Stored] = {}
+        self.spending: dict[str, Spending] = {}
         self._tally = Tally(engine)
         self._memory, self._sample = memory, sample
         self._counts, self._rejected = ClientMetrics(), list[str]()
@@ -61,7 +65,9 @@ class Summary:
         if isinstance(output, Subtotal):
             self._counts.bytes_up += output.bytes_up
             return
-        client_id, weight, metrics, _, memory = output
+        client_id, weight, metrics, _, memory, spending = output
+        if spending and spending.steps:
+            self.spending[client_id] = spending
         if metrics is None:
             self._rejected.append(client_id)
             return
@@ -83,7 +89,9 @@ class Summary:
         found |= {"processed": counts.processed, "synthetic": counts.synthetic, "steps": counts.steps}
         found |= {"clients": len(self._sample.present), "rejected": self._rejected}
         found["bytes_up"] = counts.bytes_up - saved_by_compression(aggregator_metrics)
-        found |= {"bytes_down": len(self._sample.present) * bytes_each} | aggregator_metrics
+        found |= {
+            "bytes_down": (len(self._sample.present) + self._sample.late) * bytes_each
+        } | aggregator_metrics
         return found if self._sample.dropped is None else found | {"dropped": self._sample.dropped}
 
     def warn_if_empty(self, round: int, *, noised: bool) -> None:

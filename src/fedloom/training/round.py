@@ -1,8 +1,10 @@
 """One round, as in McMahan et al. (2017): sample, broadcast, train, aggregate, update. Every algorithm takes it."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,13 @@ from fedloom.aggregate import Aggregator, Turn
 from fedloom.aggregate.privacy import check_budget
 from fedloom.algorithms import Algorithm, Turnout
 from fedloom.errors import warn
+from fedloom.privacy.dpsgd import Spending
 from fedloom.secret import Secrets
 from fedloom.training.client import Assignment, blank_reply
-from fedloom.training.cohorts import CohortSampler
+from fedloom.training.cohorts import Participant, Sample
 from fedloom.training.executor import Executor
 from fedloom.training.outputs import ClientOutput, Subtotal, Summary
+from fedloom.training.private import PrivateTraining
 from fedloom.training.reporting import Reporting, check_form, pair
 from fedloom.training.state import State, as_weights, protected
 from fedloom.training.statistics import STATISTICS
@@ -26,19 +30,14 @@ from fedloom.training.traffic import broadcast_bytes
 def run_round(
     state: State,
     algorithm: Algorithm,
-    sampler: CohortSampler,
+    sample: Sample,
     executor: Executor,
     secrets: Secrets | None,
-    clients: Iterable[Any] | None = None,
-) -> tuple[State, dict[str, Any]]:
-    """The next state, and the round's metrics. `clients`, if given, replace the sampled ones."""
+    private: PrivateTraining | None = None,
+) -> tuple[State, dict[str, Any], dict[str, Spending]]:
+    """The next state, the round's metrics, and under DP-SGD what each of the sampled clients spent."""
     round, server, aggregator = state.round, algorithm.server, algorithm.aggregator
-    engine = executor.loader.binding.engine
-
-    # Sample the cohort.
-    sample = sampler.sample(round, secrets, clients)
-    if clients is not None:
-        algorithm.check(sample.cohort, algorithm.shared(state.weights, engine.parameters))
+    engine, seed = executor.loader.binding.engine, executor.loader.seed
     check_budget(aggregator, state.aggregator, sample.cohort, round, 1)  # Privacy's, for one more round.
 
     # Broadcast the weights, and whatever else the server rule sends.
@@ -46,15 +45,18 @@ def run_round(
         broadcast = server.broadcast(protected(state.weights), protected(state.server))
     if algorithm.client.has_statistics:
         broadcast = broadcast | {STATISTICS: state.server[STATISTICS]}
-    assignment = Assignment(round, broadcast, algorithm.client_optimizer.extras(round))
+    assignment = Assignment(round, broadcast, algorithm.client_optimizer.extras(round), private)
 
     # What the aggregator is told. Privacy adds its noise to a blank reply if no client comes.
     blank = partial(blank_reply, executor.loader, algorithm, assignment)
-    turn = Turn(sampler.seed, round, state.aggregator, sample.cohort, blank)
+    turn = Turn(seed, round, state.aggregator, sample.cohort, blank)
 
     # Train the clients (executor.py, then client.py), each only as `fold` asks for its reply.
     summary = Summary(engine, state.memory, sample)
-    outputs = executor.client_updates(algorithm, assignment, sample, state.memory, turn)
+    outputs = chain.from_iterable(
+        executor.client_updates(algorithm, *group, state.memory, turn)
+        for group in _by_broadcast(algorithm, assignment, sample)
+    )
     total = fold(outputs, aggregator, turn, summary.add)
     with Reporting(round):
         turn = turn._replace(secrets=secrets)
@@ -62,13 +64,13 @@ def run_round(
     summary.warn_if_empty(round, noised=aggregate is not None)
     down = broadcast_bytes(broadcast, algorithm.client.shared(state.weights), engine.parameters, aggregate)
     if aggregate is None:
-        return replace(state, round=round + 1), summary.metrics({}, down)
+        return replace(state, round=round + 1), summary.metrics({}, down), summary.spending
 
     # Update the server's weights. Under privacy, it does not learn how many clients came.
     count, weight = len(summary.client_weights), sum(summary.client_weights)
     fixed = aggregate.denominator
-    seed = seeds.integer(sampler.seed, "server rule", round)
-    turnout = Turnout(round, fixed or count, fixed or weight, sample.cohort.population, seed)
+    draws = seeds.integer(seed, "server rule", round)
+    turnout = Turnout(round, fixed or count, fixed or weight, sample.cohort.population, draws)
     with Reporting(round):
         updated = server.apply(protected(state.weights), protected(state.server), aggregate.channels, turnout)
         weights, server_state = pair(updated, server.apply, "weights, state")
@@ -81,7 +83,24 @@ def run_round(
         )
     memory = state.memory.updated(summary.memories)
     metrics = summary.metrics(aggregate.metrics, down)
-    return State(round + 1, weights, server_state, aggregate.state, memory), metrics
+    return State(round + 1, weights, server_state, aggregate.state, memory), metrics, summary.spending
+
+
+def _by_broadcast(
+    algorithm: Algorithm, now: Assignment, sample: Sample
+) -> Iterator[tuple[Assignment, Sample]]:
+    """All at once; or under FedBuff, the clients of each earlier round with what they were sent then."""
+    for _, alike in groupby(sorted(sample.present, key=_sent_in), _sent_in):
+        present = list(alike)
+        assignment = now
+        if stale := present[0].stale:
+            extras = algorithm.client_optimizer.extras(stale[0])
+            assignment = Assignment(stale[0], now.broadcast | {"weights": stale[1]}, extras, now.private)
+        yield assignment, sample._replace(present=[each._replace(stale=None) for each in present])
+
+
+def _sent_in(participant: Participant) -> float:
+    return participant.stale[0] if participant.stale else math.inf
 
 
 def fold(

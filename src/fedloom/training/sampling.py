@@ -8,12 +8,13 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from fedloom import seeds
 from fedloom.data.federation import Federation
 from fedloom.data.source import Ids
 from fedloom.errors import DataError, SettingError, name_of, quoted, real_number, user_code
 from fedloom.training.schedule import ByClient, lookup
 
-__all__ = ["Poisson", "Sampler", "Uniform", "Weighted"]
+__all__ = ["Cyclic", "Poisson", "Sampler", "Uniform", "Weighted"]
 
 Draw: TypeAlias = Callable[[int, np.random.Generator], Sequence[str]]
 """`(round, rng) -> ids`."""
@@ -55,6 +56,23 @@ class Poisson(Sampler):
 
     def chance(self, count: int, population: int) -> float:
         return count / population
+
+
+@dataclass(frozen=True)
+class Cyclic(Sampler):
+    """Clients in turn, in one random order: none comes again before all have come. The default under DP-FTRL.
+
+    The order follows `seed`, which by default is the simulation's.
+    """
+
+    seed: int | None = None
+
+    def over(self, clients: Federation, count: int) -> Draw:
+        ids = clients.client_ids
+        order = seeds.rng(self.seed or 0, "turns").permutation(len(ids))
+        return lambda round, rng: [
+            ids[index] for index in sorted(order.take(round * count + np.arange(count), mode="wrap").tolist())
+        ]
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,9 @@ class Schedule:
         """This one, for another length if either is given."""
         return self if epochs is None and steps is None else replace(self, epochs=epochs, steps=steps)
 
+    def done_in_part(self, share: float) -> "Schedule":
+        return self if share >= 1 else replace(self, share=share)
+
     def count_steps(self, in_an_epoch: int) -> int:
         steps = self.steps or in_an_epoch * (self.epochs or 1)
         return max(1, math.ceil(round(self.share * steps, 6)))

@@ -322,3 +322,23 @@ def test_private_settings_that_would_be_ignored_or_misreported_are_refused():
         private.gaussian_adaptive(1.0, 100, clipped_count_stddev=2.0)
     with pytest.raises(fl.FedloomError, match="has a Clip already"):
         tff.aggregators.clipping_factory(1.0, private.gaussian_adaptive(1.0, 100, clipped_count_stddev=5.0))
+
+
+def test_a_secure_sum_rounds_to_32_bits_between_its_bounds():
+    process = tff.aggregators.SecureSumFactory(2.0**32 - 1, 0.0).create(np.float64)
+    assert process.next(process.initialize(), [0.4, 1.6, 2.7]).result == 5
+
+
+def test_tree_aggregation_is_dp_ftrl_whose_noise_cancels_over_rounds():
+    factory = tff.aggregators.DifferentiallyPrivateFactory.tree_aggregation(1.0, 1, 2.0, None, noise_seed=3)
+    process, noise = factory.create(tff.TensorType(np.float32, [4000])), []
+    state = process.initialize()
+    for _ in range(2):
+        state, result, _ = process.next(state, [np.zeros(4000, np.float32)])
+        noise.append(result)
+    share = sum(fl.aggregate.DPFTRL(1.0, 1.0).scale)
+    assert_allclose(np.cov(noise) / 4, [[1, -share], [-share, 1 + share**2]], atol=0.08)
+
+    training = algorithms.build_unweighted_fed_avg(model_fn, sgd(0.0), model_aggregator=factory)
+    state = training.next(training.next(training.initialize(), [dataset(4)]).state, [dataset(4)]).state
+    assert not np.allclose(kernel(state), START)

@@ -4,9 +4,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedloom.data.examples import Array, Examples, copy, take
+from fedloom.data.examples import Array, Examples, copy, count_rows, take
 from fedloom.engines.checks.conventions import find_conventions
 from fedloom.engines.checks.padding import check_objective_padding, check_padding, perturbed
+from fedloom.engines.checks.rows_apart import check_minimised, check_preprocess
 from fedloom.engines.choose import engine_for
 from fedloom.engines.device import Device
 from fedloom.engines.engine import Engine, Feed, Job, Labels, RowSpec, row_specs
@@ -17,6 +18,7 @@ from fedloom.engines.feed import (
     make_feed,
     naming,
     preprocessed,
+    with_others,
 )
 from fedloom.engines.layout import aligned_labels, classes_last
 from fedloom.engines.model import Model
@@ -27,7 +29,7 @@ from fedloom.errors import ModelError, quoted, warn
 Part: TypeAlias = tuple[str, Examples]
 """Some rows, after the words that say in an error whose they are."""
 
-_CHECKED_ROWS = 32
+_CHECKED_ROWS, _ROWS_APART = 32, 8
 
 
 class Binding:
@@ -72,6 +74,17 @@ class Binding:
         if (code := getattr(job.objective, "__code__", type(job.objective))) not in self._objectives_checked:
             check_objective_padding(self.engine, rows, job)
             self._objectives_checked.add(code)
+
+    def check_rows_apart(self, job: Job, where: str, rows: Examples) -> None:
+        """For DP-SGD, once for each objective, on the first client that has a few rows."""
+        key = "rows apart", getattr(job.objective, "__code__", type(job.objective))
+        if key not in self._objectives_checked and count_rows(rows) > 1:
+            rows = take(rows, np.unique(np.linspace(0, count_rows(rows) - 1, _ROWS_APART).astype(int)))
+            check_preprocess(self._model, rows, where)
+            rows = preprocessed(self._model, copy(rows), where)
+            feed = make_feed(self.engine, rows, training=True)
+            check_minimised(self.engine, job, with_others(self.engine, feed, rows) if job.objective else feed)
+            self._objectives_checked.add(key)
 
     def _build(self, inputs: tuple[RowSpec, ...] | None) -> Engine:
         engine = engine_for(self._model, self._seed, inputs, self._device)

@@ -34,7 +34,9 @@ def check_padding(engine: Engine, rows: Examples) -> None:
         raise ModelError(
             "the model's loss changes when a sequence is padded with zeros at its end. In Keras, begin with "
             "Embedding(..., mask_zero=True) or Masking(). In torch, leave the zeros out of any pooling or "
-            "attention, and read a recurrent layer at each row's last real position."
+            "attention, and read a recurrent layer at each row's last real position. A Hugging Face model "
+            "needs an attention_mask among its inputs, and a classifier among them a pad_token_id of 0 or rows that "
+            "you pad yourself."
             + (" Have your loss return a value for each position, and not their mean." if is_own else "")
         )
     if not np.allclose(engine.penalties(weights, feeds[0]), engine.penalties(weights, feeds[1]), 1e-3, 0):
@@ -54,13 +56,7 @@ def check_objective_padding(engine: Engine, rows: Examples, job: Job) -> None:
         trial = replace(job, weights=weights, seed=seed, batches=[Batches.of(rows)], record=lambda *_: None)
         return engine.train_client(trial, optimizer)
 
-    def without_noise(net: Network, batch: Batch, local: Local) -> Any:
-        """Dropout and draws would hide a small term, and so would a start that equals the weights."""
-        start = local.start | {name: 0.5 * local.start[name] for name in net.weights}
-        extras = map_leaves(lambda leaf: _beside(leaf, local.round), job.extras)
-        steady = Local(start, local.round + job.round, extras, lambda *form: 0 * local._draw(*form) + 0.5)
-        return objective(net, batch, steady)
-
+    without_noise = steady(job)
     # A mistake in the objective is reported by this step, at its own line.
     step(job.weights, feeds[1], 0)
     weights = _trial_weights(engine, lambda weights: step(weights, feeds[1], 0))
@@ -71,6 +67,19 @@ def check_objective_padding(engine: Engine, rows: Examples, job: Job) -> None:
         )
     if not engine.model.heads:
         _check_buffers(engine, feeds, partial(step, weights))
+
+
+def steady(job: Job) -> Callable[[Network, Batch, Local], Any]:
+    """Its objective for `apply`. Draws would hide a small term, and so would a start that equals the weights."""
+
+    def objective(net: Network, batch: Batch, local: Local) -> Any:
+        assert job.objective is not None
+        start = local.start | {name: 0.5 * local.start[name] for name in net.weights}
+        extras = map_leaves(lambda leaf: _beside(leaf, local.round), job.extras)
+        fixed = Local(start, local.round + job.round, extras, lambda *form: 0 * local._draw(*form) + 0.5)
+        return job.objective(net, batch, fixed)
+
+    return objective
 
 
 def perturbed(engine: Engine, deviation: float, rng: np.random.Generator) -> Tree:

@@ -1,7 +1,7 @@
 """Train and evaluate a Keras network on JAX."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -10,13 +10,15 @@ import jax
 import numpy as np
 
 from fedloom.engines.device import Device, require_present
-from fedloom.engines.engine import Change, Feed, J, Job, Scores, Sum, row_specs
+from fedloom.engines.engine import Change, ClippedSum, Feed, J, Job, Scores, Sum, row_specs
+from fedloom.engines.jax.clipping import clipped_sum
 from fedloom.engines.jax.in_turn import InTurn
 from fedloom.engines.jax.programs import compiled
 from fedloom.engines.jax.stacked import Stacked
 from fedloom.engines.jax.steps import Planner
 from fedloom.engines.keras.engine import Function, KerasEngine
 from fedloom.engines.keras.net import KerasNet
+from fedloom.engines.keras.rows import fixed_for
 from fedloom.engines.keras.step import signature
 from fedloom.engines.padding import MOST_OUTPUT_BYTES, output_bytes, padded_width
 from fedloom.engines.threads import ordered_map
@@ -82,6 +84,10 @@ class JaxEngine(KerasEngine):
         if width > count and self._cache.get(("may pad", signature(rows)), may_pad):
             rows = rows.map(lambda column: column[np.minimum(np.arange(width), count - 1)])
         return [head.map(lambda score: score[:count]) for head in super().evaluate(weights, rows, seed)]
+
+    def clipping(self, job: Job, rows: Feed) -> AbstractContextManager[ClippedSum]:
+        start = fixed_for(self._net, job, self._place(job.weights))
+        return nullcontext(partial(clipped_sum, self._planner, job, start))
 
     def _run(self, key: Hashable, function: Function, weights: Tree, seed: int, rows: Feed) -> Any:
         arguments = self._place(weights), self._seeds(key, seed), rows

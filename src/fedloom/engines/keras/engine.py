@@ -16,7 +16,7 @@ from fedloom.engines.keras.net import KerasNet
 from fedloom.engines.keras.network import KerasNetwork
 from fedloom.engines.objective import called
 from fedloom.engines.padding import in_parts, output_bytes
-from fedloom.trees import Tree, read_only
+from fedloom.trees import Tree, each, read_only
 
 Function = Callable[[Tree, list[Any], Feed], Any]
 """Of the weights, the seeds and some rows, all as the back end holds them."""
@@ -55,6 +55,11 @@ class KerasEngine(Engine):
                 )
 
         return self._run(Same(function), applied, weights, seed, rows)
+
+    def constrained(self, parameters: Tree) -> Tree:
+        if all(self._net.weights[name].constraint is None for name in parameters):
+            return parameters
+        return each(ops.convert_to_numpy, self._net.constrained(each(ops.convert_to_tensor, parameters)))
 
     def head_weights(self) -> tuple[str, ...]:
         def cut(weights: Tree, seeds: list[Any], rows: Feed) -> Any:

@@ -113,7 +113,7 @@ class Step:
 
         The new parameters may be of a wider type than the old.
         """
-        net, scale, scaled = self.net, carry.loss_scale, partial(self._gradients, start, carry, batch, real)
+        net, scale, scaled = self.net, carry.loss_scale, partial(self.gradients, start, carry, batch, real)
         found, (value, assigned, seeds, scores) = scaled(scale if net.scales_loss else None)
         if net.scales_loss:
             scale, found = _unscaled(lambda scale: scaled(scale)[0], scale, found, value)
@@ -130,31 +130,49 @@ class Step:
             parameters, state = _left(unreached, parameters, before), _left(unreached, state, carry.optimizer)
         return Carry(parameters, carry.buffers | assigned, seeds, state, scale), scores
 
-    def _gradients(self, start: Start, carry: Carry, batch: Feed, real: Any, scale: Any) -> tuple[Tree, Any]:
-        net, objective, reached = self.net, self.objective, list[bool]()
+    def gradients(
+        self, start: Start, carry: Carry, batch: Feed, real: Any = None, scale: Any = None
+    ) -> tuple[Tree, Any]:
+        """Beside them are the value, the weights that were assigned to, the seeds and the scores."""
+        reached = list[bool]()
+        with ExitStack() as backward:
+            minimised = self.minimising(start, carry, batch, real, scale, reached, backward)
+            found = self.differentiate(minimised, carry.parameters)
+        if self.objective is not None and not reached:
+            raise ModelError(
+                f"the objective {name_of(self.objective)} does not depend on the weights that train. Work it out "
+                "from net(...) or net.weights, and not only through weights=local.start, stop_gradient or argmax."
+            )
+        return found
+
+    def minimising(
+        self,
+        start: Start,
+        carry: Carry,
+        batch: Feed,
+        real: Any = None,
+        scale: Any = None,
+        reached: list[bool] | None = None,
+        backward: ExitStack | None = None,
+    ) -> Differentiable:
+        """What the step minimises, as a function of the parameters."""
+        net, objective = self.net, self.objective
 
         def minimised(parameters: Tree) -> tuple[Any, Any]:
             weights = start.frozen | carry.buffers | parameters
             done = forward(net, objective, start, weights, carry.seeds, batch)
-            if objective is not None:
+            if objective is not None and reached is not None:
                 done = done._replace(objective=_noting_gradient(done.objective, reached))
             value, scores = net.minimised(done, real), net.scores(done, training=True)
             if objective is not None:
                 scores.append(Scores(ops.broadcast_to(value, batch.inputs[0].shape[:1]), None, None))
-            if net.in_place and not net.is_known:
+            if backward is not None and net.in_place and not net.is_known:
                 # A custom gradient, or a layer that is run again to save memory, reads weights after the call.
                 backward.enter_context(net.scope(weights, carry.seeds))
             kept = value, done.assigned, done.seeds, scores
             return value if scale is None else value * ops.cast(scale, value.dtype), kept
 
-        with ExitStack() as backward:
-            found = self.differentiate(minimised, carry.parameters)
-        if objective is not None and not reached:
-            raise ModelError(
-                f"the objective {name_of(objective)} does not depend on the weights that train. Work it out from "
-                "net(...) or net.weights, and not only through weights=local.start, stop_gradient or argmax."
-            )
-        return found
+        return minimised
 
 
 def _noting_gradient(value: Any, reached: list[bool]) -> Any:

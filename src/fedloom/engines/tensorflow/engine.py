@@ -1,6 +1,7 @@
 """Train and evaluate a Keras network on TensorFlow."""
 
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,10 @@ import tensorflow as tf
 from fedloom.data.examples import Array
 from fedloom.engines.cache import Same
 from fedloom.engines.device import CPU, Device, require_present
-from fedloom.engines.engine import Batches, Feed, Job, Scores, join_scores
+from fedloom.engines.engine import Batches, ClippedSum, Feed, Job, Scores, join_scores
 from fedloom.engines.keras.engine import Function, KerasEngine
 from fedloom.engines.keras.net import KerasNet
+from fedloom.engines.keras.rows import fixed_for, of_row, one_by_one
 from fedloom.engines.keras.scope import read_directly
 from fedloom.engines.keras.step import (
     Carry,
@@ -26,7 +28,7 @@ from fedloom.engines.keras.step import (
 )
 from fedloom.engines.padding import spans
 from fedloom.optim import Optimizer
-from fedloom.trees import Tree
+from fedloom.trees import Tree, each
 
 _FIX = 'For an NVIDIA GPU, install TensorFlow with its CUDA support: pip install "tensorflow[and-cuda]".'
 
@@ -65,6 +67,20 @@ class TensorFlowEngine(KerasEngine):
                 job.record(batches, join_scores(parts))
         assert carry is not None, "a job has at least one batch"
         return {name: np.asarray(array) for name, array in (carry.parameters | carry.buffers).items()}
+
+    @contextmanager
+    def clipping(self, job: Job, rows: Feed) -> Iterator[ClippedSum]:
+        def of_one(parameters: Tree, seeds: list[Any], row: Feed) -> tuple[Tree, list[Scores]]:
+            function = partial(of_row, self._net, _differentiate, job.objective)
+            key = "row", signature(row), form_of(job)
+            gradients, scores = self._call(key, function, (start, parameters, seeds, row), ())
+            return each(np.asarray, gradients), [head.map(np.asarray) for head in scores]
+
+        with self._on_device():
+            start = _tensors(fixed_for(self._net, job, self._place(job.weights)))
+            yield lambda parameters, *others: one_by_one(
+                self._net, job, partial(of_one, _tensors(parameters)), *others
+            )
 
     def _run(self, key: Hashable, function: Function, weights: Tree, seed: int, rows: Feed) -> Any:
         with self._on_device():

@@ -14,10 +14,11 @@ import torch
 from fedloom import seeds
 from fedloom.engines.cache import Placer
 from fedloom.engines.device import Device
-from fedloom.engines.engine import Batches, Change, Feed, J, Job, RowSpec, Scores, Sum, row_specs
+from fedloom.engines.engine import Batches, Change, ClippedSum, Feed, J, Job, RowSpec, Scores, Sum, row_specs
 from fedloom.engines.feed import naming
 from fedloom.engines.model import Model
 from fedloom.engines.threads import ordered_map
+from fedloom.engines.torch.clipping import by_layer
 from fedloom.engines.torch.draws import GlobalGenerators
 from fedloom.engines.torch.known import is_known, keeps_rows_apart, settings_of
 from fedloom.engines.torch.network import Instance
@@ -26,7 +27,7 @@ from fedloom.engines.torch.plan import Plan, make_plan
 from fedloom.engines.torch.replica import Replica, Role
 from fedloom.engines.torch.stacked import summed_change, train_stacked
 from fedloom.engines.torch.step import Steps, where
-from fedloom.engines.torch.tensors import as_array, cloned, copied, laid_out
+from fedloom.engines.torch.tensors import as_array, cloned, copied, laid_out, viewed
 from fedloom.engines.torch.weights import duplicate
 from fedloom.global_generators import SEEDING
 from fedloom.optim import Optimizer
@@ -111,6 +112,28 @@ class TorchEngine(PlainEngine):
             given = self._net.tensors(rows._replace(inputs=tuple(map(np.copy, rows.inputs))))
             outputs = self._net.call(module, given.inputs, twice=len(rows.inputs[0]) == 1)
             return self._net.losses.scores(outputs, given)
+
+    @contextmanager
+    def clipping(self, job: Job, rows: Feed) -> Iterator[ClippedSum]:
+        has_buffers = self._template is not None and any(True for _ in self._template.buffers())
+        if job.objective or has_buffers or not self.keeps_rows_apart(rows):
+            with super().clipping(job, rows) as plain:
+                yield plain
+            return
+        with self._replica("trial") as replica, torch.enable_grad():
+            replica.load(
+                self._place({name: x for name, x in job.weights.items() if name not in self.parameters})
+            )
+            on = Instance(self._net, replica.module, replica.draws)
+
+            def clipped_sum(
+                parameters: Tree, rows: Feed, norm: float, seed: int
+            ) -> tuple[Tree, list[Scores]]:
+                replica.load(each(lambda x: viewed(x, self._hardware.place).requires_grad_(), parameters))
+                replica.draws.seed([seed])
+                return by_layer(on, rows, norm)
+
+            yield clipped_sum
 
     def _is_known(self) -> bool:
         """Asked at each call, since the user may have added a hook or changed a setting."""

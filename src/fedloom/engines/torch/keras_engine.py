@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -11,9 +12,10 @@ import torch
 
 from fedloom import seeds
 from fedloom.engines.device import CPU, Device
-from fedloom.engines.engine import Change, Feed, J, Job, join_scores
+from fedloom.engines.engine import Change, ClippedSum, Feed, J, Job, Scores, join_scores
 from fedloom.engines.keras.engine import Function, KerasEngine
 from fedloom.engines.keras.net import KerasNet
+from fedloom.engines.keras.rows import fixed_for, of_row, one_by_one
 from fedloom.engines.keras.scope import read_directly
 from fedloom.engines.keras.step import Differentiable, Step, start_of
 from fedloom.engines.torch.hardware import Hardware
@@ -87,6 +89,24 @@ class KerasTorchEngine(KerasEngine):
                         parts.append([head.map(as_array) for head in scores])
                 job.record(batches, join_scores(parts))
         return each(keras.ops.convert_to_numpy, carry.parameters | carry.buffers)
+
+    @contextmanager
+    def clipping(self, job: Job, rows: Feed) -> Iterator[ClippedSum]:
+        start = fixed_for(self._net, job, self._place(job.weights))
+        start = start._replace(extras=map_leaves(self._extra, start.extras), round=self._extra(start.round))
+
+        def of_one(parameters: Tree, seeds: list[Any], row: Feed) -> tuple[Tree, list[Scores]]:
+            arguments = start, parameters, seeds, row.map(self._tensor)
+            gradients, scores = of_row(self._net, self._differentiate, job.objective, *arguments)
+            return each(as_array, gradients), [head.map(as_array) for head in scores]
+
+        def clipped_sum(parameters: Tree, rows: Feed, norm: float, seed: int) -> tuple[Tree, list[Scores]]:
+            with self._running(seed % 2**31), torch.enable_grad():
+                return one_by_one(
+                    self._net, job, partial(of_one, each(self._tensor, parameters)), rows, norm, seed
+                )
+
+        yield clipped_sum
 
     def _run(self, key: Hashable, function: Function, weights: Tree, seed: int, rows: Feed) -> Any:
         with self._running(seed), torch.no_grad():

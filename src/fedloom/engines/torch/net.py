@@ -133,7 +133,9 @@ class TorchNet:
 
     def tensor(self, column: Array) -> Any:
         """A column on the device, in the types that torch expects: indices of 64 bits, and floats like the weights."""
-        column = column.astype(np.int64) if column.dtype in (np.int16, np.int32) else column
+        column = (
+            column.astype(np.int64) if column.dtype in (np.int16, np.int32, np.uint16, np.uint32) else column
+        )
         tensor = viewed(column, self.hardware.place)
         return self.floats(tensor) if column.dtype.kind == "f" else tensor
 

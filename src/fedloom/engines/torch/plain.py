@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -18,10 +18,25 @@ from torch.utils._pytree import tree_map_only
 from fedloom import seeds
 from fedloom.engines.cache import BoundedCache, Placer, Same
 from fedloom.engines.device import Device
-from fedloom.engines.engine import Change, Engine, Feed, J, Job, Labels, RowSpec, Scores, Sum, row_specs
+from fedloom.engines.engine import (
+    Batches,
+    Change,
+    ClippedSum,
+    Engine,
+    Feed,
+    J,
+    Job,
+    Labels,
+    RowSpec,
+    Scores,
+    Sum,
+    refusal_of_buffer,
+    row_specs,
+)
 from fedloom.engines.feed import naming
 from fedloom.engines.model import Model
 from fedloom.engines.objective import called
+from fedloom.engines.torch.clipping import mapped, one_by_one
 from fedloom.engines.torch.cut import Cut
 from fedloom.engines.torch.draws import Draws
 from fedloom.engines.torch.hugging_face import is_causal
@@ -30,11 +45,11 @@ from fedloom.engines.torch.network import Instance, TorchNetwork
 from fedloom.engines.torch.shortcuts import Products
 from fedloom.engines.torch.snapshot import Snapshot
 from fedloom.engines.torch.step import Steps, as_local, forward, gradients, local_data, where
-from fedloom.engines.torch.tensors import as_array, same
+from fedloom.engines.torch.tensors import as_array, same, viewed
 from fedloom.engines.torch.weights import all_tensors, duplicate
 from fedloom.errors import ModelError, quoted
 from fedloom.optim import Optimizer
-from fedloom.trees import Tree, each
+from fedloom.trees import Nest, Tree, each
 
 
 class _Trial(NamedTuple):
@@ -58,7 +73,7 @@ class PlainEngine(Engine):
         self.model, self.parameters, self.device = model, net.parameters, net.hardware.device
         self.initial_weights, self._hardware, self._inputs = net.initial_weights, net.hardware, inputs
         self.labels = tuple(map(self._guarded, net.losses.labels(module)))
-        self._cache = BoundedCache()
+        self._cache, self._may_map = BoundedCache(), True
         self._place = Placer(net.placed)
         self.predicts_next = is_causal(module)
 
@@ -115,6 +130,43 @@ class PlainEngine(Engine):
             net = TorchNetwork(on, self._net.tensors(rows), training=False)
             found = called(function, net, as_local(on, local_data(on, [job], self._place(weights))))
             return tree_map_only(torch.Tensor, _own_array, found)
+
+    @contextmanager
+    def clipping(self, job: Job, rows: Feed) -> Iterator[ClippedSum]:
+        trial = self._tried(replace(job, batches=[Batches.of(rows.map(lambda column: column[:2]))]))[1]
+        for name in trial.writes:
+            raise refusal_of_buffer(name)
+        with self._holding(job.weights, job.seed, training=True) as module:
+            for name, part in module.named_modules():
+                if isinstance(part, _BatchNorm) and (part.training or part.running_mean is None):
+                    raise refusal_of_buffer(name)
+            on, start = self._instance(job, trial), self._place(job.weights)
+            data, own = local_data(on, [job], start), self._net.parameters_of(module)
+
+            def clipped_sum(
+                parameters: Tree, rows: Feed, norm: float, seed: int
+            ) -> tuple[Tree, list[Scores]]:
+                for name, array in parameters.items():
+                    own[name].data.copy_(viewed(array, self._hardware.place))
+                on.draws.seed([seed])
+                for generator in self._hardware.global_generators():
+                    generator.manual_seed(seed)
+                return self._clipped(on, data, rows, norm)
+
+            yield clipped_sum
+            for name in self._read(start, ()).keys() - own.keys():
+                raise refusal_of_buffer(name)
+
+    def _clipped(self, on: Instance, data: Nest, rows: Feed, norm: float) -> tuple[Tree, list[Scores]]:
+        if on.objective is None and on.takes_one_row and self._may_map:
+            before = Snapshot(self._net.roots, skipped=all_tensors(on.module).values())
+            try:
+                return mapped(on, rows, norm)
+            except (ModelError, RuntimeError):
+                self._may_map = False  # Row by row, a true error shows again.
+            finally:
+                before.restore()
+        return one_by_one(on, data, rows, norm)
 
     def head_weights(self) -> tuple[str, ...]:
         def find() -> tuple[str, ...]:

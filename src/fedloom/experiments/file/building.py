@@ -10,8 +10,18 @@ from types import NoneType, UnionType
 from typing import Any, ForwardRef, Literal, Union, get_args, get_origin
 
 from fedloom.errors import SettingError, name_of, quoted
-from fedloom.experiments.file.catalogue import ROOMS, catalogue, is_code, kinds_for, makes, public, run_code
+from fedloom.experiments.file.catalogue import (
+    ROOMS,
+    catalogue,
+    is_code,
+    kinds_for,
+    makes,
+    path_in,
+    public,
+    run_code,
+)
 from fedloom.experiments.messages import at, call, unknown
+from fedloom.training.clock import Clock
 
 _KINDS: dict[Any, tuple[tuple[type, ...], str]] = {
     bool: ((bool,), "true or false"),
@@ -45,6 +55,8 @@ class Builder:
         supplied = self.supplied(maker, key)
         arguments = self.arguments(given, parameters_of(maker, but=supplied), key, rooms)
         with at(key):
+            if maker is Clock and isinstance(arguments.get("table"), str):
+                arguments["table"] = path_in(self.folder, arguments["table"])
             return call(name_of(maker), maker, **arguments, **supplied)
 
     def supplied(self, maker: Callable[..., Any], key: str) -> dict[str, Any]:

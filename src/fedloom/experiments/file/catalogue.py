@@ -25,7 +25,9 @@ ROOMS = (
     "metrics",
     "sampling",
     "conditions",
+    "privacy",
     "Ray",
+    "Clock",
 )
 _READERS = ("from_table", "from_image_folder", "from_mask_folder", "from_files", "load")
 _CODE = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
@@ -46,8 +48,8 @@ def public(room: str) -> dict[str, Any]:
             return {"Linear": Linear, "MLP": MLP, "CNN": CNN}
         case "generators":
             return {name: each for name, each in public("generative").items() if hasattr(each, "train")}
-        case "Ray":
-            return {"Ray": fl.Ray}
+        case "Ray" | "Clock":
+            return {room: getattr(fl, room)}
         case "data":
             return {name: getattr(fl, name) for name in _READERS} | public("datasets")
         case "losses":

@@ -157,6 +157,8 @@ class DataReader:
 
     def _load(self, reader: Callable[..., Any], arguments: dict[str, Any], like: Any) -> Any:
         windows = arguments.pop("windows", None)
+        if reader is from_table and "group" in (windows or {}):
+            arguments = arguments | {"keep": [*as_keys(arguments.get("keep")), windows["group"]]}
         found = self._rows(reader, arguments, like)
         if windows is None:
             return found

@@ -129,7 +129,7 @@ def from_table(
         raise SettingError(
             "positive= and classes= are each for one column of labels. Give label= and one of them."
         )
-    named, replacements = as_classes(classes), _replacements(label, labels, replace)
+    named, replacements = as_classes(classes), _replacements(keys, labels, replace)
     by_mean, gap_words = learned["fills_by_mean"] if learned else fill is None, _gap_words(missing, learned)
 
     as_text = chosen.text_columns(bool(named) or positive is not None)
@@ -140,11 +140,14 @@ def from_table(
     first = next(iter(sheets.values()))
     if is_implied and isinstance(label, str) and not first.has(label):
         raise first.error(f" has no column {quoted(label)}. If it has no labels, pass label=None.")
+    if learned is not None and label is None:
+        roles.refuse_shifted(learned, list(sheets.values()))
     if positive is not None and label is not None and learned is None:
         column = Column.find(label, list(sheets.values()))
         own = [key for key in replacements if first.name(key) == column.name]
         renamed = {old: new for key in own for old, new in replacements.pop(key).items()}
         replacements[label], named = roles.as_two_classes(column, positive, renamed)
+    whole = sum(len(table.rows) for table in sheets.values())
     sheets, new_values = _replace(sheets, replacements, chosen, list(map(first.name, several)))
     tables = list(sheets.values())
     if not any(len(table.rows) for table in tables):
@@ -177,7 +180,7 @@ def from_table(
             else None
             for at, (column, feature) in enumerate(zip(columns, encoded, strict=True))
         ]
-    if not (columns or numbered or learned):
+    if not (columns or numbered or learned or time is not None):
         raise first.error(" has no column left for features.")
     if named is None and "y" in others:
         _refuse_sums(tables, [others["y"], *(column for column in values if column is not None)])
@@ -201,6 +204,7 @@ def from_table(
         rows: Source = InMemory(ids, examples, sizes)
     else:
         rows = from_arrays(examples, partition, seed).source
+    rows.has_holes |= sum(sizes) < whole
     encoding = learned or {
         "kind": "table",
         "version": NEWEST if several or dated or numbered else VERSION,
@@ -231,7 +235,7 @@ def _gap_words(missing: Any, learned: Encoding | None) -> list[str]:
     return sorted(words.union((learned or {}).get("missing", ())))
 
 
-def _replacements(label: Key | None, labels: object, replace: object) -> dict[Key, dict[str, str]]:
+def _replacements(keys: Sequence[Key], labels: object, replace: object) -> dict[Key, dict[str, str]]:
     """The user's `labels=` and `replace=` as `{column: {old: new}}`, in text, with "" for a missing value."""
 
     def as_text(argument: str, given: object) -> dict[str, str]:
@@ -248,9 +252,9 @@ def _replacements(label: Key | None, labels: object, replace: object) -> dict[Ke
         raise SettingError(f"replace must be {{column: {{old: new}}}}, not {replace!r}.")
     found = {key: as_text(f"replace[{key!r}]", new) for key, new in (replace or {}).items()}
     if labels is not None:
-        if label is None:
+        if not keys:
             raise SettingError("labels= renames the labels. Name their column with label=.")
-        found[label] = found.get(label, {}) | as_text("labels", labels)
+        found |= {key: found.get(key, {}) | as_text("labels", labels) for key in keys}
     return found
 
 

@@ -23,6 +23,7 @@ _DAYS = [day for day in _DAYS if day != "%m.%d.%Y"] + [
     "%Y-%m",
 ]
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_PARTS = ("year", "month", "day", "hour", "minute", "second")
 _SECOND = np.timedelta64(1, "s")
 
 
@@ -42,7 +43,10 @@ def read_dates(columns: Sequence[Column], format: str | None) -> Dates:
     cells = [
         [words[code] for (words, _), code in zip(parts, codes, strict=True)] for codes in distinct.tolist()
     ]
-    texts = ["" if any(word.lower() in MISSING for word in each) else _joined(each) for each in cells]
+    texts = ["" if any(word.lower() in MISSING for word in each) else _joined(each, format) for each in cells]
+    if format is None and len(columns) > 1 and any(all(map(str.isdecimal, each)) for each in cells):
+        _check_parts(columns)
+    format = format or compact_format([text for text in texts if text])
 
     def at(place: int) -> str:
         return f"{columns[0].at(int(np.argmax(rows.ravel() == place)))}: {quoted(texts[place][:60])}"
@@ -92,8 +96,34 @@ def has_clock(dates: Array) -> bool:
     return bool((known != known.astype("datetime64[D]")).any())
 
 
-def _joined(words: Sequence[str]) -> str:
-    if not 1 < len(words) <= 6 or not all(map(str.isdecimal, words)):
+def compact_format(words: Sequence[str]) -> str | None:
+    """The form of dates that look like numbers, such as 20240131 and 202401."""
+    if len(sizes := set(map(len, words))) != 1 or (size := sizes.pop()) not in range(6, 15, 2):
+        return None
+    if not all(word.isdecimal() and word[:2] in ("19", "20") for word in words):
+        return None
+    with suppress(ValueError):
+        format = "%Y%m%d%H%M%S"[: size - 2]
+        return format if all(f"{_with_any_clock(format, word):{format}}" == word for word in words) else None
+    return None
+
+
+def _check_parts(columns: Sequence[Column]) -> None:
+    for column, expected in zip(columns, _PARTS, strict=False):
+        name = column.name.lower()
+        if expected not in name and any(unit in name for unit in (*_PARTS, "week", "quarter")):
+            raise DataError(
+                f"Column {quoted(column.name)} stands where a date's {expected} does. List the parts as year, month, "
+                'day and so on; or give their form with spaces between, as in date_format="%d %m %y".'
+            )
+
+
+def _joined(words: Sequence[str], format: str | None) -> str:
+    is_hour = len(words) == 2 and not words[0].isdecimal() and words[1].isdecimal() and len(words[1]) <= 2
+    if is_hour and "%H" not in (format or ""):
+        return f"{words[0]} {words[1]:0>2}:00"
+    are_parts = 1 < len(words) <= len(_PARTS) and len(words[0]) == 4 and all(map(str.isdecimal, words))
+    if format not in (None, ISO) or not are_parts:
         return " ".join(words)
     numbers = [*map(int, words), *(1, 1, 1, 0, 0, 0)[len(words) :]]
     return "{:04}-{:02}-{:02} {:02}:{:02}:{:02}".format(*numbers)

@@ -9,7 +9,7 @@ from fedloom.data.examples import Array, Examples
 from fedloom.data.labels import class_name
 from fedloom.data.times import TIME
 from fedloom.errors import DataError, SettingError, quoted, warn
-from fedloom.readers.table.dates import calendar, has_clock, read_dates
+from fedloom.readers.table.dates import calendar, compact_format, has_clock, read_dates
 from fedloom.readers.table.encoding import Column, Feature, encode_labels, number_feature
 from fedloom.readers.table.notation import MISSING, is_number, respelled
 from fedloom.readers.table.sheet import Key, Sheet, listed
@@ -79,13 +79,27 @@ def as_two_classes(
     return dict(renamed) | {old: classes[bool(matches[new])] for old, new in labels.items()}, classes
 
 
+def refuse_shifted(learned: Mapping[str, Any], tables: Sequence[Sheet]) -> None:
+    """With no header, rows that have an id and no label are as wide as the training table's."""
+    if not (isinstance(label := learned["label"], str) and learned["classes"]):
+        return
+    known = [*learned["classes"], *learned.get("replace", {}).get(label, ())]
+    for table in (each for each in tables if not each.has_header and each.has(label)):
+        column = Column.find(label, [table])
+        for word, meant in respelled(column.words(numerals=True)[0], known).items():
+            if not (meant or word in known or word.lower() in MISSING or table.reading.is_missing(word)):
+                raise DataError(
+                    f"{table.where} has no header, and {quoted(word)} where the training table had its labels. So "
+                    "its columns may be other ones. Name them with header=[...]."
+                )
+
+
 def time_column(keys: Sequence[Key], tables: Sequence[Sheet], format: str | None) -> Examples:
     """Numbers as they are, and dates as datetime64, in UTC where they name a zone."""
     columns = [Column.find(key, tables) for key in keys]
     words = [word for word in columns[0].categories[0] if word.lower() not in MISSING]
-    are_numbers = (
-        len(columns) == 1 and not format and all(is_number(word.replace(",", ".")) for word in words)
-    )
+    is_plain = len(columns) == 1 and not format and not compact_format(words)
+    are_numbers = is_plain and all(is_number(word.replace(",", ".")) for word in words)
     times = columns[0].numbers() if are_numbers else read_dates(columns, format).instants
     if (missing := times != times).any():
         sheet, row, _ = columns[0].locate(first := int(missing.argmax()))
@@ -116,7 +130,12 @@ def learned_dates(
     for feature in (each for each in features if "date" in each):
         if (names := tuple(feature["columns"])) not in read:
             columns = [Column.find(name, tables) for name in names]
-            read[names] = calendar(read_dates(columns, format or feature["format"]).local)
+            try:
+                dates = read_dates(columns, format or feature["format"])
+            except DataError:
+                # The training table's form only settles a doubt. New rows may come in another.
+                dates = read_dates(columns, format)
+            read[names] = calendar(dates.local)
     return {at: read[tuple(f["columns"])][f["date"]] for at, f in enumerate(features) if "date" in f}
 
 

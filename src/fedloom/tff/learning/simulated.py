@@ -20,7 +20,7 @@ from fedloom.simulation import Simulation
 from fedloom.tff import types
 from fedloom.tff.core.computations import Native, at_server
 from fedloom.tff.core.values import type_of
-from fedloom.tff.factories import UpdatesOnly, measurements
+from fedloom.tff.factories import UpdatesOnly, measurements, with_buffers
 from fedloom.tff.learning.batches import Cohort
 from fedloom.tff.learning.keras_models import KerasModel
 from fedloom.tff.learning.keras_optimizers import Scheduled
@@ -59,7 +59,11 @@ class SimulatedProcess(LearningProcess, ABC):
         self.simulation = Simulation(
             model.model, None, algorithm, clients_per_round=clients_per_round, seed=seed
         )
-        self._start = self.simulation.init()
+        start = self.simulation.init()
+        update = {name: start.weights[name] for name in self.simulation.engine_of(start).parameters}
+        self._start = replace(
+            start, aggregator=with_buffers(self.simulation.algorithm.aggregator, start.aggregator, update)
+        )
         # Beside the weights, a state holds fedloom's own, whose form may change from round to round.
         weights, *rest = self._first_state()
         parts: Any = type_of(weights), *(types.OpaqueType(part, repr(type_of(part))) for part in rest)

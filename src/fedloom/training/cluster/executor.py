@@ -72,7 +72,7 @@ class RayExecutor:
     ) -> Outputs:
         if not sample.present:
             return
-        pool, summed = self._opened(), is_summed(algorithm, sample)
+        pool, summed = self._opened(), is_summed(algorithm, assignment, sample)
         if isinstance(whole := assignment.broadcast.get("weights"), dict):
             held = self._untrained()
             weights = {name: None if x is held.get(name) else x for name, x in whole.items()}
@@ -140,7 +140,7 @@ class RayExecutor:
         if isinstance(source, Federation):
             rows = [rows_of(source, each.client_id) for each in sample.present]
         else:
-            given = {key: self.loader.ready_made(source[key], id) for key, id, _ in sample.present}
+            given = {key: self.loader.ready_made(source[key], id) for key, id, *_ in sample.present}
             rows = list(map(len, given.values()))
         costs = [
             cost_of(count, schedules.of(each.client_id)) * each.visit.share
@@ -148,10 +148,8 @@ class RayExecutor:
         ]
         for positions in balanced(costs, actors):
             present = [sample.present[position] for position in positions]
-            own = (
-                self._rows_to_send(source, present) if given is None else {k: given[k] for k, _, _ in present}
-            )
-            yield Task(present, {id: memory[id] for _, id, _ in present if id in memory}, own)
+            own = self._rows_to_send(source, present) if given is None else {k: given[k] for k, *_ in present}
+            yield Task(present, {id: memory[id] for _, id, *_ in present if id in memory}, own)
 
     def _rows_to_send(self, source: Any, present: Sequence[Participant]) -> Mapping[Any, Any] | None:
         if source is self._clients:

@@ -1,4 +1,4 @@
-"""Privacy spent, by dp-accounting's Rényi accountant, for adding or removing one client."""
+"""Privacy spent, by dp-accounting's Rényi accountant, for adding or removing one client or one row."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,32 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.errors import SettingError
+from fedloom.errors import SettingError, real_number, whole_number
 from fedloom.extras import require
 
 
 def library() -> Any:
     return require("dp_accounting", "privacy")
+
+
+def check_noise(settings: Any, *, takes_rounds: bool) -> None:
+    """A mechanism has a `noise_multiplier`, or an `epsilon` and its `rounds`."""
+    noise, epsilon, rounds = settings.noise_multiplier, settings.epsilon, settings.rounds
+    has_noise = noise is not None and epsilon is None and (rounds is None or takes_rounds)
+    if not (has_noise or (noise is None and None not in (epsilon, rounds))):
+        raise SettingError(f"{type(settings).__name__} needs either noise_multiplier, or epsilon and rounds.")
+    real_number("noise_multiplier", noise) if epsilon is None else real_number("epsilon", epsilon, ends="()")
+    if rounds is not None:
+        whole_number("rounds", rounds)
+    if settings.noise_seed is not None:
+        whole_number("noise_seed", settings.noise_seed, 0)
+    if settings.prior_noise is not None:
+        real_number("prior_noise", settings.prior_noise, ends="()")
+
+
+def worth(epsilon: float, is_secret: bool) -> str:
+    """What a guarantee is worth."""
+    return "none" if epsilon == float("inf") else "real" if is_secret else "simulated"
 
 
 def recorded(ledger: np.ndarray, chance: float, noise: float, rounds: int, *, secret: bool) -> np.ndarray:
@@ -31,6 +51,8 @@ def recorded(ledger: np.ndarray, chance: float, noise: float, rounds: int, *, se
 
 def epsilon_of(releases: Sequence[Sequence[float]], delta: float) -> float:
     """What these kinds of release, each a (chance, noise multiplier, count), come to together."""
+    if not releases:
+        return 0.0
     if not all(noise for _, noise, _ in releases):
         return float("inf")
     spent = [(_one_round(chance, noise), rounds) for chance, noise, rounds in releases]
@@ -54,7 +76,7 @@ def _quietly() -> Iterator[None]:
         logger.removeFilter(matters)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=4096)
 @_quietly()
 def noise_for(
     epsilon: float, delta: float, chance: float, rounds: int, prior: tuple[tuple[float, ...], ...] = ()
@@ -81,7 +103,7 @@ def noise_for(
         ) from error
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=4096)
 @_quietly()
 def _one_round(chance: float, noise: float) -> Any:
     # This is the slow part. Rényi divergences add up over rounds, so it is done once.
