@@ -52,26 +52,32 @@ def kill(node):
             process.kill()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def second_node():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 2}')
-        connection.join(None)
-    ports = dict.fromkeys(("node_manager_port", "min_worker_port", "max_worker_port"), 0)
-    head = ray.get_runtime_context().gcs_address
-    settings = RayParams(
-        gcs_address=head, num_cpus=1, object_store_memory=10**8, include_log_monitor=False, **ports
-    )
+@pytest.fixture(scope="module")
+def nodes():
+    """A head and a worker, as `ray start` would leave them. This process has not joined them."""
+    shared = dict.fromkeys(("node_manager_port", "min_worker_port", "max_worker_port"), 0)
+    shared |= {"object_store_memory": 10**8, "include_log_monitor": False, "include_dashboard": False}
+    start = partial(Node, shutdown_at_exit=False, spawn_reaper=False)
     with connection.private_start():
-        node = Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
-    wait_until(lambda: ray.cluster_resources()["CPU"] == 3)
-    yield node
+        head = start(RayParams(num_cpus=2, **shared), head=True)
+        second = start(RayParams(gcs_address=head.gcs_address, num_cpus=1, **shared), head=False)
+    yield head, second
     ray.shutdown()
-    node.kill_all_processes(check_alive=False, allow_graceful=False)
+    for node in second, head:
+        node.kill_all_processes(check_alive=False, allow_graceful=False)
 
 
 @pytest.fixture(scope="module")
-def holder():
+def second_node(nodes):
+    """All tests but the first run on a cluster that a simulation joined by its address."""
+    assert not ray.is_initialized()
+    fl.Simulation(linear(), rows(), fedavg(SGD(0.1)), workers=fl.Ray(address=nodes[0].gcs_address)).settings()
+    wait_until(lambda: ray.cluster_resources()["CPU"] == 3)
+    return nodes[1]
+
+
+@pytest.fixture(scope="module")
+def holder(second_node):
     """While it is open, the tests share its two actors, and so pay for their imports once."""
     sim = fl.Simulation(linear(), rows(), fedavg(SGD(0.1)), batch_size=None, workers=TWO)
     sim.step(sim.init())
@@ -123,22 +129,27 @@ def assert_same_run(run, expected):
         assert_same_metrics(*pair)
 
 
-def test_the_cluster_that_we_start_keeps_to_itself():
+def test_the_cluster_that_we_start_keeps_to_itself(request):
+    request.addfinalizer(ray.shutdown)
+    connection.join(None)
     started = psutil.Process().children(recursive=True)
     listening = [each for process in started for each in process.net_connections() if each.status == "LISTEN"]
     hosts = {ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")) for each in listening}
     assert hosts and all(host.is_loopback for host in hosts), listening
     assert not [each for each in started if any(part.endswith("dashboard.py") for part in each.cmdline())]
     raylets = [each for each in started if each.name() == "raylet"]
-    assert [each.environ()["RAY_USAGE_STATS_ENABLED"] for each in raylets] == ["0", "0"]
+    assert [each.environ()["RAY_USAGE_STATS_ENABLED"] for each in raylets] == ["0"]
 
 
-def test_what_the_cluster_cannot_give_is_refused():
+def test_what_the_cluster_cannot_give_is_refused(second_node):
+    port = second_node.gcs_address.rpartition(":")[2]
+    assert connection.join(f"localhost:{port}") == connection.connection()
     for workers, device, words in (
         (fl.Ray(4), None, "room for 3 actors of 1 CPU each, not 4"),
         (fl.Ray(2, cores=2), None, "room for 1 actors of 2 CPUs each, not 2"),
         (fl.Ray(), "gpu", "room for 0 actors of 1 CPU and a GPU"),
         (fl.Ray(address="localhost:1"), None, "has joined the Ray cluster at"),
+        (fl.Ray(address=f"127.0.0.2:{port}"), None, "has joined the Ray cluster at"),
     ):
         with pytest.raises(SettingError, match=words):
             fl.Simulation(linear(), rows(), fedavg(SGD(0.1)), workers=workers, device=device).settings()
@@ -403,7 +414,7 @@ def test_actors_last_until_every_simulation_is_closed_or_dropped(holder, monkeyp
     wait_until(lambda: free() == 2)
 
 
-def test_a_task_that_kills_every_worker_ends_in_an_error():
+def test_a_task_that_kills_every_worker_ends_in_an_error(second_node):
     actors = pool.Pool(1, 1, 0)
     tasks = [lambda actor: actor.__ray_call__.remote(lambda _: os._exit(1))]
     with (

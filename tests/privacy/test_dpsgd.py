@@ -279,3 +279,43 @@ def test_ready_made_batches_and_calibration_are_refused():
 def test_a_second_training_in_a_round_is_counted_too():
     sim = simulation(DPSGD(1.0, 1.5), clients(40), algorithm=fl.algorithms.ditto(SGD(0.1)))
     assert sim.run(1).history[0]["row_epsilon"] == pytest.approx(by_opacus((1.5, 0.25, 8)), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "words"),
+    [
+        (lambda own: fl.augment.apply(own, [fl.augment.Undersample()], num_classes=3), "augment.apply"),
+        (lambda own: own.map(lambda r: r | {"x": r["x"] / r["x"].std(0)}).cache(), "depend on the others"),
+    ],
+)
+def test_rows_that_were_prepared_together_are_refused(prepare, words):
+    with pytest.raises(SettingError, match=words):
+        simulation(DPSGD(1.0, 1.0), prepare(clients(40, 100)))
+
+
+def test_a_map_that_takes_rows_one_by_one_may_drop_some():
+    kept = clients(40, 100).map(lambda r: {name: 2 * column[r["y"] < 2] // 2 for name, column in r.items()})
+    assert simulation(DPSGD(1.0, 1.0), kept).run(1).history[0]["row_guarantee"] == "real"
+
+
+def test_preprocess_cannot_carry_one_row_into_another():
+    def shifted(batch):
+        return batch | {"x": batch["x"] + 50 * (batch["x"].max() > 100)}
+
+    sums = []
+    for wild in 0, 1000:
+        data = rows(60)
+        data["x"][3] = wild
+        model, algorithm = with_model(preprocess=shifted)["net"], fl.algorithms.fedavg(SGD(60.0))
+        nn.init.zeros_(model.net.weight), nn.init.zeros_(model.net.bias)
+        sim = simulation(DPSGD(1.0, 0), fl.from_clients({"a": data}), model, algorithm, batch_size=None)
+        sums.append(np.concatenate(list(sim.run(1).state.weights.values()), axis=None))
+    assert 0.5 < np.linalg.norm(sums[0] - sums[1]) <= 2
+
+
+def test_a_loss_s_weight_for_a_rare_class_is_not_dropped():
+    data = fl.from_clients({"a": rows(60) | {"y": (np.arange(60) == 3) * 2}})
+    with pytest.raises(ModelError, match="class_weight="):
+        simulation(
+            DPSGD(1.0, 1.0), data, **with_model(loss=nn.CrossEntropyLoss(torch.tensor([1.0, 1, 30])))
+        ).run(1)

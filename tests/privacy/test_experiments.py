@@ -110,3 +110,11 @@ def test_a_study_of_fedbuff_has_curves_and_a_target_in_time(file, tmp_path):
     page = page_of(tmp_path / "study")
     assert "accuracy by simulated time" in page
     assert "Seconds to it" in page
+
+
+def test_no_threshold_is_chosen_on_protected_rows(file, tmp_path):
+    experiment = load_experiment(file(ROWS % "noise_multiplier = 2.0")).changed(
+        validation=0.2, threshold="f1"
+    )
+    with pytest.raises(SettingError, match="exact statistic"):
+        experiment.run(tmp_path / "run")

@@ -6,13 +6,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from scipy import stats
+from torch import nn
 
 import fedloom as fl
 from fedloom.aggregate import DifferentialPrivacy, Watch
 from fedloom.algorithms import fedavg, fedbuff
 from fedloom.errors import DataError, SettingError
 from tests.algorithms.toys import classifier, kernel, labelled, line, points
-from tests.training.small import same
+from tests.training.small import rows, same
 
 SGD = fl.optim.SGD(0.25)
 THREE = points(a=[2.0] * 4, b=[4.0] * 4, c=[8.0] * 4)
@@ -57,7 +58,7 @@ def test_over_selection_keeps_the_first_to_come_back():
 
 def test_only_available_clients_are_drawn_and_the_server_waits_for_one():
     clock = fl.Clock(SPEED, available={"a": [(0, 1.5)], "b": [(50, 53)], "c": [(95, 5)]}, period=100)
-    with pytest.warns(UserWarning):
+    with pytest.warns(UserWarning, match="Every client was late"):
         run = simulation(clock).run(5)
     # c leaves at 5, b's second try ends at 53, and c's night runs from 95 to 105.
     assert column(run, "time")[:4] == pytest.approx([5, 52.5, 53, 105])
@@ -188,3 +189,43 @@ def test_a_deadline_is_covered_by_client_level_privacy():
         simulation(each, fedavg(SGD, **PRIVATE)).run(2) for each in (fl.Clock(SPEED, deadline=3), None)
     )
     assert column(timed, "epsilon") == column(plain, "epsilon")
+
+
+def normed():
+    return nn.Sequential(nn.BatchNorm1d(5, momentum=1.0), nn.Linear(5, 3))
+
+
+def test_under_fedbuff_batch_statistics_are_the_clients_own_however_stale():
+    data = rows(8) | {"x": 3 + rows(8)["x"] / 10}
+    clients, model = fl.from_clients(dict.fromkeys("abcdef", data)), fl.Model(normed, "cross_entropy")
+    clock = fl.Clock(fl.conditions.LogNormal(1.0, 0.3))
+    sim = fl.Simulation(model, clients, fedbuff(SGD, buffer=2), clock=clock)
+    state, stalest = sim.init(), 0
+    for _ in range(5):
+        state, metrics = sim.step(state)
+        stalest = max(stalest, metrics["max_staleness"])
+        np.testing.assert_allclose(state.weights["0.running_mean"], data["x"].mean(0), atol=1e-5)
+        np.testing.assert_allclose(state.weights["0.running_var"], data["x"].var(0, ddof=1), atol=1e-5)
+    assert stalest > 1
+
+
+@pytest.mark.parametrize("name", ["fedavg", "scaffold", "mimelite", "fedproto", "fedbn"])
+def test_the_time_is_that_of_the_bytes_that_the_round_reports(name):
+    model, algorithm = fl.Model(normed, "cross_entropy"), getattr(fl.algorithms, name)(SGD)
+    run = fl.Simulation(model, labelled(6), algorithm, clock=fl.Clock(np.inf, bandwidth=1.0)).run(2)
+    assert np.diff([0, *column(run, "time")]).tolist() == [
+        r["bytes_up"] + r["bytes_down"] for r in run.history
+    ]
+
+
+def test_an_empty_client_is_not_late():
+    run = simulation(fl.Clock(), clients=points(a=[1.0], b=[])).run(1)
+    assert column(run, "late") == [0]
+
+
+def test_a_secure_sum_s_threshold_is_of_those_that_could_be_drawn():
+    clock = fl.Clock(available={f"c{i}": float(i < 3) for i in range(30)})
+    run = simulation(
+        clock, fedavg(SGD, aggregator=fl.aggregate.SecureSum(4.0), weighting="uniform"), MANY
+    ).run(1)
+    assert kernel(run.state) == pytest.approx(0.5, abs=1e-5)

@@ -77,7 +77,7 @@ class Pipeline:
         self._untried = {each.stream for each in transforms if not each.limits}
         self.adds, self.transforms = bool(self._adders or self._fixed), bool(self._fresh)
         """Whether `add` and `transform` have anything to do."""
-        self._is_by_row = False
+        self.is_by_row = False
         self.cuts_patches = any(isinstance(each.step, Patch) for each in self._fresh)
 
     @classmethod
@@ -101,7 +101,7 @@ class Pipeline:
     def by_row(self, seed: int) -> Self:
         """The pipeline with other draws, whose steps get one row at a time, so that none can change another."""
         pipeline = shallow_copy(self)
-        pipeline.seed, pipeline._is_by_row = seed, True
+        pipeline.seed, pipeline.is_by_row = seed, True
         return pipeline
 
     def check_clients(self, clients: Federation) -> None:
@@ -158,7 +158,7 @@ class Pipeline:
         running = [each for each in steps or self._fresh if each.runs(client_id, round)]
         chain = Chain(running, untried=self._untried, new_columns=new_columns)
         context_of = partial(self._context, client_id, round, first_step)
-        lengths = np.ones(count_rows(rows), np.int64) if self._is_by_row else lengths
+        lengths = np.ones(count_rows(rows), np.int64) if self.is_by_row else lengths
         return chain.run(rows, lengths, context_of, f"client {quoted(client_id)}, round {round}")
 
     def _context(self, client_id: str, round: int, first_step: int, each: Scheduled) -> Context:

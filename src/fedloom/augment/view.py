@@ -48,7 +48,7 @@ def apply(
     masks = (masks,) if isinstance(masks, str) else tuple(masks)
     pipeline = Pipeline(steps, seed, num_classes, label=label, inputs=inputs, masks=masks, ignore=ignore)
     pipeline.check_clients(clients)
-    source = _Augmented(clients, pipeline, label, whole_number("round", round, 0))
+    source = Augmented(clients, pipeline, label, whole_number("round", round, 0))
     return Federation(source, classes=clients.classes, encoding=clients.encoding)
 
 
@@ -78,7 +78,7 @@ def plot(
     return draw(client_id, clients.peek(client_id), augmented.peek(client_id), inputs, label, names, layout)
 
 
-class _Augmented(Changed):
+class Augmented(Changed):
     def __init__(self, clients: Federation, pipeline: Pipeline, label: str, round: int) -> None:
         super().__init__(clients.source)
         self._clients, self._pipeline, self._label, self._round = clients, pipeline, label, round

@@ -103,13 +103,13 @@ class Mapped(Changed):
         super().__init__(parent)
         self.function, self._check = function, SchemaCheck()
 
-    def _apply(self, examples: Examples, client_id: str) -> Examples:
+    def apply(self, examples: Examples, client_id: str) -> Examples:
         return examples_from(self.function, copy(examples), client_id)
 
     def read(self, client_id: str) -> Examples:
         examples = self.parent.read(client_id)
         try:
-            mapped = self._apply(examples, client_id)
+            mapped = self.apply(examples, client_id)
         except UserCodeError:
             if count_rows(examples):
                 raise
@@ -128,7 +128,7 @@ class Mapped(Changed):
         if rows == len(marks) and _share_a_column(examples, mapped):
             return marks.copy()
         with suppress(UserCodeError):
-            alone = self._apply(take(examples, ~marks), client_id)
+            alone = self.apply(take(examples, ~marks), client_id)
             if rows == len(marks) and _share_a_column(alone, take(mapped, ~marks)):
                 return marks.copy()
             if _share_a_column(alone, mapped):
@@ -146,7 +146,7 @@ class Mapped(Changed):
             with suppress(FedloomError):
                 if not count_rows(examples := self.parent.read(client_id := ids[position])):
                     continue
-                mapped = self._apply(examples, client_id)
+                mapped = self.apply(examples, client_id)
                 if "y" not in examples or ("y" not in mapped and count_rows(mapped)):
                     return True
                 labels = _labels(examples)
@@ -161,7 +161,7 @@ class Mapped(Changed):
         labels = _labels(examples)
         with suppress(FedloomError):
             return len(labels) == count_rows(examples) and all(
-                set(_labels(self._apply(take(examples, labels == label), client_id))) <= {label}
+                set(_labels(self.apply(take(examples, labels == label), client_id))) <= {label}
                 for label in np.unique(labels)
             )
         return False

@@ -272,6 +272,7 @@ class Trial:
         if not finished:
             simulation.init()
             threshold.check(self.experiment.threshold, simulation, self.split.validation)
+            threshold.check_private(self.experiment.threshold, simulation, self.experiment.validation)
             joining.check(self.experiment.baselines, simulation, self.split.test)
         if settings is not None and not finished:
             calibration.calibrated(simulation, simulation.init(), settings)

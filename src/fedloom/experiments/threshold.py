@@ -7,10 +7,11 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from fedloom.data.federation import Federation
 from fedloom.errors import DataError, SettingError, real_number
 from fedloom.evaluation.models import Models
 from fedloom.evaluation.pooled import curves_of
-from fedloom.experiments.data import Data
+from fedloom.experiments.data import Data, Part
 from fedloom.simulation import Simulation
 
 Threshold: TypeAlias = float | Literal["f1", "balanced_accuracy"] | Mapping[str, float] | None
@@ -49,6 +50,18 @@ def check(given: Threshold, simulation: Simulation, validation: Data | None) -> 
             raise DataError(
                 "The validation rows are all of one class, so they choose no threshold. Hold out more."
             )
+
+
+def check_private(given: Threshold, simulation: Simulation, validation: Part) -> None:
+    """`validation` is as the experiment was given it. Rows that are no client's count as public."""
+    is_theirs = isinstance(validation, numbers.Real) or (
+        isinstance(validation, Federation) and len(validation) > 1
+    )
+    if simulation.is_private and is_theirs and not isinstance(given, numbers.Real | None):
+        raise SettingError(
+            "A threshold that is chosen on the clients' rows is an exact statistic of them, which no epsilon covers. "
+            "Under privacy give threshold a number, or give public rows as validation."
+        )
 
 
 def choose(given: Threshold, models: Models, validation: Data | None) -> float | None:

@@ -25,6 +25,7 @@ from fedloom.data.examples import (
     take,
 )
 from fedloom.data.federation import Federation
+from fedloom.data.standardize import Standardize
 from fedloom.engines.checks.binding import Binding
 from fedloom.engines.engine import Batches, Feed, row_specs
 from fedloom.engines.feed import given_labels, make_feed, naming, preprocessed, with_others
@@ -235,7 +236,11 @@ class ClientData:
     def _feed(self, rows: Examples, training: bool, all_columns: bool) -> tuple[Feed, tuple[Array, ...]]:
         engine, where = self.loader.binding.engine, self.where
         with naming(where):
-            rows = preprocessed(engine.model, rows, where)
+            if self.pipeline.is_by_row and not isinstance(engine.model.preprocess, Standardize | None):
+                singly = (take(rows, slice(at, at + 1)) for at in range(count_rows(rows)))
+                rows = concatenate([preprocessed(engine.model, row, where) for row in singly])
+            else:
+                rows = preprocessed(engine.model, rows, where)
             feed = make_feed(engine, rows, training=training)
         if all_columns and uneven_columns(engine.model, rows):
             self.uneven = rows

@@ -43,6 +43,10 @@ class Assignment(NamedTuple):
     extras: Nest
     """For the client optimizer."""
     private: PrivateTraining | None = None
+    discount: float = 1.0
+    """For an update that is stale."""
+    drift: Tree | None = None
+    """How the server's buffers have changed since these weights were sent."""
 
 
 class DivergedError(FedloomError):
@@ -65,7 +69,7 @@ class LocalClient(Client):
         self.weight = algorithm.weight(data.examples, data.lengths)
         self.data, self.metrics, self.latest = data, ClientMetrics(), None
         self._algorithm, self._extras, self._engine = algorithm, assignment.extras, data.loader.binding.engine
-        self._private = assignment.private
+        self._private, self.discount, self.drift = assignment.private, assignment.discount, assignment.drift
         self._plan = self._private.plan(data) if self._private else None
 
     @property

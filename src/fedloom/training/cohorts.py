@@ -19,8 +19,8 @@ class Participant(NamedTuple):
     """Its id, as the source spells it."""
     client_id: str
     visit: Visit
-    stale: tuple[int, Tree] | None = None
-    """The earlier round whose weights it was sent, and those weights."""
+    stale: tuple[int, Tree, float] | None = None
+    """Under FedBuff: the round whose weights it was sent, those weights, and what its update is multiplied by."""
 
 
 class Sample(NamedTuple):

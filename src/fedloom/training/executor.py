@@ -6,7 +6,7 @@ from functools import partial
 from operator import mul
 from typing import Any, Protocol
 
-from fedloom.aggregate import Turn
+from fedloom.aggregate import Channel, Reply, Turn
 from fedloom.aggregate.aggregator import map_arrays
 from fedloom.algorithms import Algorithm
 from fedloom.algorithms.rules import reply_of
@@ -39,7 +39,8 @@ def is_summed(algorithm: Algorithm, assignment: Assignment, sample: Sample) -> b
     """Whether nothing looks at a single update, so that the engine can add them up."""
     return (
         algorithm.is_plain
-        and not assignment.private
+        and not (assignment.private or assignment.drift)
+        and assignment.discount == 1
         and all(each.visit.scale == 1 for each in sample.present)
     )
 
@@ -116,8 +117,19 @@ def _output(client: LocalClient, returned: Any, method: Any, finite: Tree | None
     reply, scale = as_reply(given, method), client.data.visit.scale
     if scale != 1:
         reply, finite = map_arrays(partial(mul, scale), reply), None
+    if client.discount != 1 or client.drift:
+        reply, finite = _stale(reply, client.discount, client.drift or {}), None
     if not all(given[name].value is finite or is_finite(value) for name, (value, _) in reply.items()):
         return ClientOutput(client.id, client.weight, None)
     client.metrics.bytes_up = reply_bytes(reply) if client.weight else 0
     kept = {"client": memory, "aggregator": client.aggregator_memory}
     return ClientOutput(client.id, client.weight, client.metrics, reply, kept)
+
+
+def _stale(reply: Reply, discount: float, drift: Tree) -> Reply:
+    """Buffers are averaged, and not stepped. So their change is from the server's latest, and has no discount."""
+    found = map_arrays(partial(mul, discount), reply)
+    if "buffers" in reply:
+        changes, weight = reply["buffers"]
+        found["buffers"] = Channel({name: x + drift.get(name, 0) for name, x in changes.items()}, weight)
+    return found

@@ -101,4 +101,9 @@ class Summary:
         cause = (
             "Every client was empty or had a non-finite update: lower the learning rate, or scale the inputs"
         )
-        warn(f"Round {round} {outcome}. {cause if self._sample.present else 'No client took part'}.")
+        absent = (
+            "Every client was late: look at the clock's deadline"
+            if self._sample.late
+            else "No client took part"
+        )
+        warn(f"Round {round} {outcome}. {cause if self._sample.present else absent}.")

@@ -1,6 +1,8 @@
 """DP-SGD on a client's side: its Poisson batches, and all that is refused since it would void the guarantee."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -9,17 +11,21 @@ from fedloom.algorithms import Algorithm
 from fedloom.augment.pipeline import Pipeline
 from fedloom.augment.steps import Adder
 from fedloom.augment.transforms.mixing import CutMix, MixUp
-from fedloom.data.examples import count_real_rows, count_rows
+from fedloom.augment.view import Augmented
+from fedloom.data.examples import count_real_rows, count_rows, take
 from fedloom.data.federation import Federation
 from fedloom.data.standardize import Standardize
 from fedloom.data.views import Mapped, View
 from fedloom.engines.balance import pooled_class_weights
+from fedloom.engines.checks.rows_apart import are_alike
 from fedloom.engines.model import Model
 from fedloom.engines.private import Noising
-from fedloom.errors import DataError, SettingError
+from fedloom.errors import DataError, SettingError, UserCodeError, name_of, quoted
 from fedloom.privacy.dpsgd import DPSGD, Spending
 from fedloom.secret import Gaussian, fresh
 from fedloom.training.batches import ClientData, LocalBatches
+
+_CLIENTS_TRIED = 32
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,32 @@ def refuse_leaks(model: Model, clients: Federation | None, algorithm: Algorithm,
         function = view.function if isinstance(view, Mapped) else None
         if isinstance(function, Standardize) and function.is_fitted_to(Federation(view.parent)):
             raise _fitted()
+        if isinstance(view, Augmented):
+            raise SettingError(
+                "DP-SGD cannot vouch for what augment.apply did to the rows. Give the steps as augment=."
+            )
+        if isinstance(view, Mapped):
+            _check_map(view)
         view = view.parent
+
+
+def _check_map(view: Mapped) -> None:
+    """Each half of a client's rows has to come out as it does among all of them."""
+    for client_id in islice(view.ids, _CLIENTS_TRIED):
+        rows, whole = view.parent.read(client_id), view.read(client_id)
+        middle, end = count_rows(rows) // 2, count_rows(whole)
+        for is_first in (True, False) if middle else ():
+            with suppress(UserCodeError):  # It may need more rows than these.
+                half = view.apply(take(rows, slice(middle) if is_first else slice(middle, None)), client_id)
+                among = take(
+                    whole, slice(count_rows(half)) if is_first else slice(end - count_rows(half), None)
+                )
+                if not all(are_alike(half[name], among[name]) for name in half.keys() & among.keys()):
+                    raise SettingError(
+                        f"client {quoted(client_id)}: map({name_of(view.function)}) makes a row depend on the others, "
+                        "or on chance, so under DP-SGD one row could move every gradient. Use fixed numbers in it, "
+                        "and move random changes to augment=."
+                    )
 
 
 def _fitted() -> SettingError:

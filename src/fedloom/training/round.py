@@ -1,7 +1,7 @@
 """One round, as in McMahan et al. (2017): sample, broadcast, train, aggregate, update. Every algorithm takes it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
@@ -13,6 +13,7 @@ from fedloom import seeds
 from fedloom.aggregate import Aggregator, Turn
 from fedloom.aggregate.privacy import check_budget
 from fedloom.algorithms import Algorithm, Turnout
+from fedloom.algorithms.layers import is_count
 from fedloom.errors import warn
 from fedloom.privacy.dpsgd import Spending
 from fedloom.secret import Secrets
@@ -41,11 +42,7 @@ def run_round(
     check_budget(aggregator, state.aggregator, sample.cohort, round, 1)  # Privacy's, for one more round.
 
     # Broadcast the weights, and whatever else the server rule sends.
-    with Reporting(round):
-        broadcast = server.broadcast(protected(state.weights), protected(state.server))
-    if algorithm.client.has_statistics:
-        broadcast = broadcast | {STATISTICS: state.server[STATISTICS]}
-    assignment = Assignment(round, broadcast, algorithm.client_optimizer.extras(round), private)
+    assignment = assigned(state, algorithm)._replace(private=private)
 
     # What the aggregator is told. Privacy adds its noise to a blank reply if no client comes.
     blank = partial(blank_reply, executor.loader, algorithm, assignment)
@@ -55,14 +52,15 @@ def run_round(
     summary = Summary(engine, state.memory, sample)
     outputs = chain.from_iterable(
         executor.client_updates(algorithm, *group, state.memory, turn)
-        for group in _by_broadcast(algorithm, assignment, sample)
+        for group in _by_broadcast(algorithm, assignment, sample, engine.parameters)
     )
     total = fold(outputs, aggregator, turn, summary.add)
     with Reporting(round):
         turn = turn._replace(secrets=secrets)
         aggregate = aggregator.finish(total, turn) if summary.client_weights else aggregator.idle(turn)
     summary.warn_if_empty(round, noised=aggregate is not None)
-    down = broadcast_bytes(broadcast, algorithm.client.shared(state.weights), engine.parameters, aggregate)
+    shared, channels = algorithm.client.shared(state.weights), aggregate.channels if aggregate else {}
+    down = broadcast_bytes(assignment.broadcast, shared, engine.parameters, channels)
     if aggregate is None:
         return replace(state, round=round + 1), summary.metrics({}, down), summary.spending
 
@@ -86,16 +84,30 @@ def run_round(
     return State(round + 1, weights, server_state, aggregate.state, memory), metrics, summary.spending
 
 
+def assigned(state: State, algorithm: Algorithm) -> Assignment:
+    with Reporting(state.round):
+        broadcast = algorithm.server.broadcast(protected(state.weights), protected(state.server))
+    if algorithm.client.has_statistics:
+        broadcast = broadcast | {STATISTICS: state.server[STATISTICS]}
+    return Assignment(state.round, broadcast, algorithm.client_optimizer.extras(state.round))
+
+
 def _by_broadcast(
-    algorithm: Algorithm, now: Assignment, sample: Sample
+    algorithm: Algorithm, now: Assignment, sample: Sample, parameters: Sequence[str]
 ) -> Iterator[tuple[Assignment, Sample]]:
     """All at once; or under FedBuff, the clients of each earlier round with what they were sent then."""
     for _, alike in groupby(sorted(sample.present, key=_sent_in), _sent_in):
         present = list(alike)
         assignment = now
         if stale := present[0].stale:
-            extras = algorithm.client_optimizer.extras(stale[0])
-            assignment = Assignment(stale[0], now.broadcast | {"weights": stale[1]}, extras, now.private)
+            round, sent, discount = stale
+            drift = {
+                name: latest - sent[name]
+                for name, latest in now.broadcast["weights"].items()
+                if name not in parameters and latest is not sent[name] and not is_count(latest)
+            }
+            broadcast, extras = now.broadcast | {"weights": sent}, algorithm.client_optimizer.extras(round)
+            assignment = Assignment(round, broadcast, extras, now.private, discount, drift)
         yield assignment, sample._replace(present=[each._replace(stale=None) for each in present])
 
 

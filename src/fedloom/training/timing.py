@@ -19,7 +19,7 @@ from fedloom.training.cohorts import CohortSampler, Participant, Sample
 from fedloom.training.sampling import Uniform
 from fedloom.training.schedule import Schedules
 from fedloom.training.state import State
-from fedloom.trees import Nest, Tree, count_bytes
+from fedloom.trees import Nest, Tree
 
 _TRIES_A_CLIENT = 32
 _MOST_WAITS = 10_000
@@ -77,15 +77,18 @@ class Timing:
             raise SettingError("An asynchronous server sends only the weights, and this method's sends more.")
 
     def next(
-        self, state: State, kept: Nest, engine: Engine, secrets: Secrets | None, given: Iterable[Any] | None
+        self,
+        state: State,
+        kept: Nest,
+        engine: Engine,
+        traffic: float,
+        secrets: Secrets | None,
+        given: Iterable[Any] | None,
     ) -> Timed:
-        size = count_bytes(self._algorithm.shared(state.weights, engine.parameters))
-        upload = self._algorithm.client.reply_bytes(size) * self._algorithm.aggregator.upload_share(
-            self._sampler.usual
-        )
+        """`traffic` is the bytes that a client receives and sends."""
 
         def depart(client_id: str, time: float) -> _Flight:
-            return self._flight(client_id, state.round, time, size + upload)
+            return self._flight(client_id, state.round, time, traffic)
 
         if given is not None and (self._algorithm.buffer or hasattr(given, "keys")):
             raise SettingError(
@@ -121,9 +124,13 @@ class Timing:
         else:
             end = max((each.end for each in flights), default=time)
         ids = {each.client_id for each in arrived}
-        present = [each for each in sample.present if each.client_id in ids]
+        present = [each for each in sample.present if each.client_id in ids or not self._rows(each.client_id)]
         late = len(sample.present) - len(present)
-        cohort = self._sampler.usual if is_drawn_here else sample.cohort
+        cohort = (
+            self._sampler.usual._replace(size=min(self._count, len(flights)))
+            if is_drawn_here
+            else sample.cohort
+        )
         return Timed(
             sample._replace(present=present, cohort=cohort, late=late),
             {"time": end},
@@ -163,7 +170,8 @@ class Timing:
         models = kept.get("models", {}) | {str(round): moving}
         present = [self._participant(each, round, first | models[str(each.round)]) for each in arrived]
         dropped = [each.client_id for each in lost if self._sampler.visit(each.client_id, each.round).dropped]
-        late, ages = len(lost) - len(dropped), [round - each.round for each in arrived]
+        late = sum(bool(self._rows(each.client_id)) for each in lost if each.client_id not in dropped)
+        ages = [round - each.round for each in arrived]
         cohort = self._sampler.usual._replace(size=size, expected=size)
         sample = Sample(
             self._clients, present, dropped if self._sampler.has_conditions else None, cohort, late
@@ -187,16 +195,18 @@ class Timing:
         discount, age = self._algorithm.staleness, round - flight.round
         with user_code(f"round {round}: the function given as staleness"):
             share = discount(age) if callable(discount) else (1 + age) ** -discount
-        visit = self._sampler.visit(flight.client_id, flight.round)
-        visit = visit._replace(scale=visit.scale * real_number(f"The weight of a staleness of {age}", share))
+        stale = flight.round, weights, real_number(f"The weight of a staleness of {age}", share)
         return Participant(
-            flight.client_id, flight.client_id, visit, (flight.round, weights) if age else None
+            flight.client_id, flight.client_id, self._sampler.visit(flight.client_id, flight.round), stale
         )
 
-    def _flight(self, client_id: str, round: int, time: float, traffic: float) -> _Flight:
-        source, visit, devices = self._clients.source, self._sampler.visit(client_id, round), self._devices
+    def _rows(self, client_id: str) -> int:
+        source = self._clients.source
         rows = source.size(client_id) if client_id in self._clients else 0
-        rows = count_real_rows(source.read(client_id)) if rows is None else rows
+        return count_real_rows(source.read(client_id)) if rows is None else rows
+
+    def _flight(self, client_id: str, round: int, time: float, traffic: float) -> _Flight:
+        rows, visit, devices = self._rows(client_id), self._sampler.visit(client_id, round), self._devices
         schedule = self._schedules.of(client_id).done_in_part(visit.share)
         end = (
             time

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedloom.aggregate import COUNTS, Aggregate, Reply
+from fedloom.aggregate import COUNTS, Reply
 from fedloom.trees import Nest, Tree, count_bytes, leaves
 
 _HELD = ("weights", "initial", "statistics")
@@ -14,10 +14,9 @@ def reply_bytes(reply: Reply) -> int:
 
 
 def broadcast_bytes(
-    broadcast: Nest, shared: Tree, parameters: Sequence[str], aggregate: Aggregate | None
+    broadcast: Nest, shared: Tree, parameters: Sequence[str], channels: Mapping[str, Tree]
 ) -> int:
     """For one client. It holds what never changes already: frozen weights, the initial model, and statistics."""
-    channels = aggregate.channels if aggregate else {}
     moving = shared.keys() & {*parameters, *channels.get("buffers", ()), *channels.get(COUNTS, ())}
     weights = {name: x for name, x in broadcast.get("weights", {}).items() if name in moving}
     others = {key: value for key, value in broadcast.items() if key not in _HELD}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
-from fedloom.aggregate import DPFTRL
+from fedloom.aggregate import DPFTRL, Reply
 from fedloom.aggregate.privacy import check_budget, needs_secrets, noise_in, seeded_secret, spent_so_far
 from fedloom.aggregate.wrapper import layers_of
 from fedloom.algorithms import Algorithm, Client
@@ -27,7 +27,7 @@ from fedloom.extras import require
 from fedloom.privacy.dpsgd import DPSGD, RowLedger, with_noise
 from fedloom.secret import Secrets, fresh
 from fedloom.training.batches import Loader
-from fedloom.training.client import Assignment, LocalClient, train_alone
+from fedloom.training.client import Assignment, LocalClient, blank_reply, train_alone
 from fedloom.training.clock import Clock
 from fedloom.training.cluster import Ray
 from fedloom.training.cohorts import CohortSampler, Sample
@@ -37,12 +37,13 @@ from fedloom.training.generators import Generators
 from fedloom.training.memory import Memory
 from fedloom.training.private import PrivateTraining, refusal_of_reading, refuse_leaks
 from fedloom.training.reporting import Reporting
-from fedloom.training.round import run_round
+from fedloom.training.round import assigned, run_round
 from fedloom.training.sampling import Choose, Cyclic, Poisson, Sampler, Uniform, as_sampler
 from fedloom.training.schedule import ByClient, Schedules
 from fedloom.training.state import State, check_weights
 from fedloom.training.statistics import STATISTICS, exchange
 from fedloom.training.timing import Timing
+from fedloom.training.traffic import broadcast_bytes, reply_bytes
 from fedloom.trees import Nest, Tree
 
 if TYPE_CHECKING:
@@ -122,6 +123,7 @@ class Trainer:
         self.binding = Binding(model, self.seed, CPU if place and isinstance(workers, Ray) else place)
         self.loader = Loader(self.binding, pipeline, schedules, self.seed)
         self.cluster: RayExecutor | None = None
+        self._blank: Reply | None = None
         if isinstance(workers, Ray):
             require("ray", "ray")
             from fedloom.training.cluster import executor
@@ -214,11 +216,14 @@ class Trainer:
         if ledger := self._row_ledger(state):
             for each in sample.present:
                 ledger.check(each.client_id, 1)
-        # A server rule sees only its own state.
-        own = {key: value for key, value in state.server.items() if key not in (_CLOCK, _ROWS)}
         kept = {key: state.server[key] for key in (_CLOCK, _ROWS) if key in state.server} | clock
         state, metrics, spending = run_round(
-            replace(state, server=own), self.algorithm, sample, executor, self.secrets, self._private()
+            replace(state, server=_of_rule(state)),
+            self.algorithm,
+            sample,
+            executor,
+            self.secrets,
+            self._private(),
         )
         metrics |= {key: metrics[key] + size for key, size in sent.items()} | times
         if ledger:
@@ -235,13 +240,28 @@ class Trainer:
         engine, clock, times = self.binding.engine, {}, dict[str, Any]()
         if self.timing:
             sample, clock[_CLOCK], times = self.timing.next(
-                state, state.server.get(_CLOCK, {}), engine, self.secrets, given
+                state, state.server.get(_CLOCK, {}), engine, self._traffic(state), self.secrets, given
             )
         else:
             sample = self.sampler.sample(state.round, self.secrets, given)
         if given is not None:
             self.algorithm.check(sample.cohort, self.algorithm.shared(state.weights, engine.parameters))
         return sample, clock, times
+
+    def _traffic(self, state: State) -> float:
+        """The bytes that one client receives and sends, from a reply of the method's form."""
+        algorithm, assignment = (
+            self.algorithm,
+            assigned(replace(state, server=_of_rule(state)), self.algorithm),
+        )
+        if self._blank is None:
+            self._blank = blank_reply(self.loader, algorithm, assignment)
+        shared, channels = (
+            algorithm.client.shared(state.weights),
+            {name: x.value for name, x in self._blank.items()},
+        )
+        down = broadcast_bytes(assignment.broadcast, shared, self.binding.engine.parameters, channels)
+        return down + reply_bytes(self._blank) * algorithm.aggregator.upload_share(self.sampler.usual)
 
     def _private(self) -> PrivateTraining | None:
         if self.privacy is None:
@@ -331,6 +351,11 @@ class Trainer:
             else:
                 raise DataError("Every client is empty, so there is nothing to train on.")
         return self.binding.engine
+
+
+def _of_rule(state: State) -> Nest:
+    """A server rule sees only its own state."""
+    return {key: value for key, value in state.server.items() if key not in (_CLOCK, _ROWS)}
 
 
 def _refuse_shared_fills(clients: Federation) -> None:

@@ -29,7 +29,7 @@ from fedloom.errors import ModelError, quoted, warn
 Part: TypeAlias = tuple[str, Examples]
 """Some rows, after the words that say in an error whose they are."""
 
-_CHECKED_ROWS, _ROWS_APART = 32, 8
+_CHECKED_ROWS, _ROWS_APART, _MOST_ROWS_APART = 32, 8, 128
 
 
 class Binding:
@@ -79,9 +79,16 @@ class Binding:
         """For DP-SGD, once for each objective, on the first client that has a few rows."""
         key = "rows apart", getattr(job.objective, "__code__", type(job.objective))
         if key not in self._objectives_checked and count_rows(rows) > 1:
-            rows = take(rows, np.unique(np.linspace(0, count_rows(rows) - 1, _ROWS_APART).astype(int)))
+            count = min(max(_ROWS_APART, self.num_classes or 0), _MOST_ROWS_APART)
+            rows = take(rows, np.linspace(0, count_rows(rows) - 1, count).astype(int))
             check_preprocess(self._model, rows, where)
             rows = preprocessed(self._model, copy(rows), where)
+            labels = rows.get(target := self._model.heads[0].target) if self.num_classes else None
+            if labels is not None and labels.size == count and labels.dtype.kind in "iu":
+                # A weight for a rare class shows only beside the other classes.
+                rows[target] = (
+                    (np.arange(count) % (self.num_classes or 1)).astype(labels.dtype).reshape(labels.shape)
+                )
             feed = make_feed(self.engine, rows, training=True)
             check_minimised(self.engine, job, with_others(self.engine, feed, rows) if job.objective else feed)
             self._objectives_checked.add(key)

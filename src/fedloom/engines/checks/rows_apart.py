@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.data.examples import Examples, copy, count_rows, take
+from fedloom.data.examples import Array, Examples, copy, count_rows, take
 from fedloom.engines.checks.padding import steady
 from fedloom.engines.engine import Engine, Feed, Job
 from fedloom.engines.feed import preprocessed
@@ -16,12 +16,17 @@ def check_preprocess(model: Model, rows: Examples, where: str) -> None:
     together = preprocessed(model, copy(rows), where)
     for at in range(count_rows(rows) if model.preprocess else 0):
         for name, alone in preprocessed(model, copy(take(rows, slice(at, at + 1))), where).items():
-            ours, theirs = np.asarray(alone[0]), np.asarray(together[name][at])
-            if ours.dtype.kind in "biuf" and not (ours.shape == theirs.shape and _close(ours, theirs)):
+            if not are_alike(np.asarray(alone[0]), np.asarray(together[name][at])):
                 raise ModelError(
                     f"{where}: preprocess gives a row other values in a batch than by itself, so under DP-SGD one row "
                     "could move the others' gradients. Use fixed numbers in it, and move random changes to augment=."
                 )
+
+
+def are_alike(first: Array, second: Array) -> bool:
+    """To rounding. Only numbers are compared."""
+    is_number = first.dtype.kind in "biuf" and first.size
+    return not is_number or (first.shape == second.shape and _close(first, second))
 
 
 def check_minimised(engine: Engine, job: Job, rows: Feed) -> None:
@@ -51,7 +56,9 @@ def check_minimised(engine: Engine, job: Job, rows: Feed) -> None:
         what = f"the objective {name_of(job.objective)}" if job.objective else "the loss"
         raise ModelError(
             f"{what} couples the rows of a batch: its value is neither the mean nor the sum of theirs alone, and "
-            "DP-SGD clips each row's own gradient. For class weights, give fl.Model class_weight=, and not the loss."
+            "DP-SGD clips each row's own gradient."
+            + " For class weights, give fl.Model class_weight=, and not the loss."
+            * (job.objective is None)
         )
 
 

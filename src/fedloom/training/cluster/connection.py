@@ -2,11 +2,13 @@
 
 import logging
 import os
+import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import psutil
 import ray
 from ray._private import node, ray_constants
 
@@ -94,5 +96,15 @@ def _connect(address: str) -> None:
 
 
 def _is_joined(address: str) -> bool:
-    # A host has many names, so only the port is compared.
-    return bool(address.rpartition(":")[2] == ray.get_runtime_context().gcs_address.rpartition(":")[2])
+    asked, joined = (each.rpartition(":") for each in (address, ray.get_runtime_context().gcs_address))
+    return bool(asked[2] == joined[2] and _numbers_of(asked[0]) & _numbers_of(joined[0]))
+
+
+def _numbers_of(host: str) -> set[str]:
+    """Its IP addresses. This machine has all of its own, since Ray gives its public one for loopback."""
+    try:
+        found = {str(each[4][0]) for each in socket.getaddrinfo(host.strip("[]"), None)}
+    except (OSError, UnicodeError):
+        return set()
+    own = {each.address for card in psutil.net_if_addrs().values() for each in card}
+    return found | own if found & own else found
