@@ -43,7 +43,7 @@ def test_what_is_written_today_is_the_first_version(pictures):
     } == KEPT
 
 
-@pytest.mark.parametrize(("version", "message"), [(2, "newer fedloom"), ("1", "damaged")])
+@pytest.mark.parametrize(("version", "message"), [(3, "newer fedloom"), ("1", "damaged")])
 def test_another_version_is_refused(pictures, version, message):
     for name, read in {
         "table": lambda values: fl.from_table(TABLE, like=values),

@@ -38,8 +38,9 @@ def test_lora_lowers_the_perplexity_and_leaves_an_adapter(run_example, hugging_f
     vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary).save_pretrained(tmp_path)
     config = transformers.GPT2Config(
-        vocab_size=5, n_embd=16, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+        vocab_size=5, n_embd=16, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0, initializer_range=0.3
     )
+    transformers.set_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     (tmp_path / "plays.txt").write_text("\n\n".join(f"ROLE {n}:\n{'my good lord ' * 160}" for n in range(10)))
     options = "--data", tmp_path / "plays.txt", "--model", tmp_path, "--adapter", tmp_path / "adapter"

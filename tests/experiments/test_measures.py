@@ -84,6 +84,6 @@ def test_a_wrong_measure_is_refused(base, tmp_path, settings, words):
 )
 def test_a_seed_that_never_reaches_the_target_is_the_slowest(rounds, shown):
     blank = Gain("c", "a", None, len(rounds), 0.5, 0, None, None, None, ())
-    gain = with_measures(blank, [Measures(None, None, each, None, None) for each in rounds])
+    gain = with_measures(blank, [Measures(None, None, each, None, None, None) for each in rounds])
     listing = other_measures([gain], "accuracy", 5, 0.8)
     assert (listing.header[2:], listing.rows[0][2:]) == (["rounds to 80%"], [shown])

@@ -44,7 +44,7 @@ def test_a_model_of_a_mapped_table_does_not_read_raw_tables(tmp_path):
     experiment = Experiment(logged, AutoModel(Stacked), FEDAVG, 1, partition=TWO)
     experiment.run(tmp_path / "run")
     experiment.export(tmp_path / "run", tmp_path / "model")
-    with pytest.raises(fl.FedloomError, match=r"by any map\(\) too"):
+    with pytest.raises(fl.FedloomError, match=r"by any map\(\) or windows\(\) too"):
         Predictor(tmp_path / "model", net=Stacked((1,), 2)).predict(tmp_path / "t.csv")
 
 

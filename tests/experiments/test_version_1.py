@@ -46,7 +46,7 @@ def test_an_exported_model_predicts(kept):
     "name", ["study/study.json", "study/runs/*none*/seed-0/result.json", "model/model.json"]
 )
 @pytest.mark.parametrize(
-    ("change", "words"), [({"version": 2}, "version 2 .* Upgrade"), ({"format": "layers"}, "not fedloom's")]
+    ("change", "words"), [({"version": 3}, "version 3 .* Upgrade"), ({"format": "layers"}, "not fedloom's")]
 )
 def test_a_newer_or_foreign_file_is_never_written_over(kept, contents, name, change, words):
     study, (path,) = version_1.study(seeds=1), kept.glob(name)

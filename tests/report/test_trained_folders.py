@@ -50,12 +50,13 @@ def _simulation():
 
 
 def test_the_page_has_every_section_and_needs_nothing_else(page):
-    assert page.titles[-8:] == [
+    assert page.titles[-9:] == [
         "Arms against the baseline",
         "Learning curves",
         "What the clients hold",
         "Results client by client",
         "Confusion between classes",
+        "Precision, recall and calibration",
         "Augmented samples",
         "Costs",
         "Settings",

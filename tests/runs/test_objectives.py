@@ -95,6 +95,7 @@ def test_a_published_method_is_known_by_all_its_settings(name):
     others |= {key: p.default * 2 for key, p in parameters.items() if type(p.default) in (int, float)}
     others["decay"] = 0.5
     usual = describe(make(**given))
-    assert f"'fedloom.{name}'" in str(usual) and not has_foreign_code(usual)
+    own = "'buffer'" if name == "fedbuff" else f"'fedloom.{name}'"  # It has no rule of its own.
+    assert own in str(usual) and not has_foreign_code(usual)
     for key in others.keys() & parameters.keys():
         assert describe(make(**given | {key: others[key]})) != usual, key

@@ -309,11 +309,9 @@ def test_batch_norm_in_a_branch_that_is_taken_late_goes_through_any_aggregator()
     np.testing.assert_allclose(mean, 0.1 * data["x"][8:].mean(axis=0), atol=1e-6)
 
 
-def test_bfloat16_and_complex_parameters_are_refused():
-    nets = nn.Linear(5, 3).bfloat16(), nn.Linear(5, 3, dtype=torch.cfloat)
-    for net, message in zip(nets, ["is bfloat16", "is complex"], strict=True):
-        with pytest.raises(fl.FedloomError, match=message):
-            simulation(net, clients(8)).run(1)
+def test_complex_parameters_are_refused():
+    with pytest.raises(fl.FedloomError, match="is complex"):
+        simulation(nn.Linear(5, 3, dtype=torch.cfloat), clients(8)).run(1)
 
 
 def test_images_as_files_hold_them_get_advice():

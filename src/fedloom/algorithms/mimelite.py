@@ -8,8 +8,7 @@ from fedloom.algorithms.averaging import AnyAggregator, fedavg
 from fedloom.algorithms.client import Client
 from fedloom.algorithms.rules import PLAIN, ClientRule, ServerRule, Turnout
 from fedloom.errors import SettingError
-from fedloom.optim import Optimizer, Wrapper
-from fedloom.optim.optimizer import refuse_counting
+from fedloom.optim import Accumulate, Optimizer, Warmup, Wrapper
 from fedloom.trees import Nest, Tree
 
 
@@ -87,8 +86,13 @@ class MimeServer(ServerRule):
     base: Optimizer = PLAIN
 
     def init(self, parameters: Tree) -> Nest:
-        refuse_counting(base := self.base, "MimeLite's optimizer, whose state stands still on clients")
-        while isinstance(base, Wrapper):
+        base = self.base
+        while isinstance(base, Wrapper | Accumulate | Warmup):
+            if isinstance(base, Accumulate | Warmup):
+                raise SettingError(
+                    "Accumulate and Warmup count a client's steps, so they cannot be MimeLite's optimizer, whose state "
+                    "stands still on clients. For a rate that changes by round, give learning_rate a function."
+                )
             base = base.optimizer
         return super().init(parameters) | {"base": base.init(parameters)}
 
