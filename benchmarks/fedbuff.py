@@ -9,13 +9,12 @@ import statistics
 from functools import cache, partial
 from itertools import product
 
-import keras
 import numpy as np
 
 import fedloom as fl
 
 CLIENTS, AT_ONCE, TARGET, MOST_UPDATES, VALIDATION = 1000, 50, 0.80, 6000, 5000
-CLIENT_RATES, SERVER_RATES, TUNING_SEEDS = (0.03, 0.1, 0.3, 1.0), (0.5, 1.0, 2.0, 4.0), (100, 101)
+CLIENT_RATES, SERVER_RATES, TUNING_SEEDS = (0.1, 0.3, 1.0, 3.0), (0.5, 1.0, 2.0, 4.0), (100, 101)
 SPEED = fl.conditions.LogNormal(10.0, sigma=1.0)
 ARMS = {
     "FedAvg": (fl.algorithms.fedavg, fl.Clock(SPEED), AT_ONCE),
@@ -29,6 +28,8 @@ ARMS = {
 
 
 def main():
+    import keras  # After fedloom, which chooses its back end.
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data")
     parser.add_argument("--seeds", type=int, default=5)

@@ -9,7 +9,6 @@ import statistics
 import time
 import warnings
 
-import keras
 import torch
 from opacus import PrivacyEngine
 from torch import nn
@@ -63,6 +62,8 @@ def on_opacus(workload, mode):
 
 
 def main():
+    import keras  # After fedloom, which chooses its back end.
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=["mlp", "cnn"])
     parser.add_argument("--rounds", type=int, default=5)
