@@ -20,7 +20,8 @@ from fedloom.experiments import AutoModel, Experiment, Linear, Study, read_study
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Missing values")]
 
 KILLS = int(os.environ.get("FEDLOOM_TEST_KILLS", "2"))
-RUNS = int(os.environ.get("FEDLOOM_TEST_RUNS", "12"))
+# Enough that one step of the allocator, of about 4 MB, does not look like a leak.
+RUNS = int(os.environ.get("FEDLOOM_TEST_RUNS", "30"))
 STUDY = """
 clients_per_round = 2
 checkpoint_every = 1
