@@ -6,11 +6,12 @@ from typing import Any
 from fedloom.data.fills import holds_features
 from fedloom.data.source import as_id
 from fedloom.data.standardize import Standardize
-from fedloom.errors import UnknownClientError, quoted, warn
+from fedloom.errors import SettingError, UnknownClientError, quoted, warn
 from fedloom.evaluation import per_client, pooled
 from fedloom.evaluation.models import Models
 from fedloom.runs import running
 from fedloom.runs.model_folder import write_model
+from fedloom.training.private import is_scaled_by
 from fedloom.training.state import State
 from fedloom.training.trainer import Trainer
 
@@ -83,8 +84,13 @@ class Simulation(Trainer):
         """
         is_scaled = isinstance(self.model.preprocess, Standardize) or self.model.target_scale
         if self.is_private and is_scaled:
+            if self.clients is not None and is_scaled_by(self.model, self.clients):
+                raise SettingError(
+                    "The model's Standardize holds the clients' exact means and deviations, which the folder would "
+                    "give away. Fit it to public rows, or take the network alone with export."
+                )
             warn(
-                "The folder holds the model's Standardize. If the clients' rows fitted it, no epsilon covers it."
+                "The folder holds the model's Standardize. No epsilon covers the rows that it was fitted to."
             )
         is_mapped = self.clients is not None and not holds_features(self.clients.source)
         write_model(self, self.export(state, client_id), folder, threshold, is_mapped=is_mapped)

@@ -319,3 +319,12 @@ def test_a_loss_s_weight_for_a_rare_class_is_not_dropped():
         simulation(
             DPSGD(1.0, 1.0), data, **with_model(loss=nn.CrossEntropyLoss(torch.tensor([1.0, 1, 30])))
         ).run(1)
+
+
+def test_a_private_model_is_not_saved_with_its_clients_exact_means(tmp_path):
+    aggregator = fl.aggregate.DifferentialPrivacy(1.0, 1.0)
+    algorithm = fl.algorithms.fedavg(SGD(0.1), aggregator=aggregator, weighting="uniform")
+    sim = simulation(None, algorithm=algorithm, **with_model(preprocess=fl.Standardize.fit(clients(40, 100))))
+    with pytest.raises(SettingError, match="exact means"):
+        sim.save_model(sim.init(), tmp_path / "model")
+    assert not (tmp_path / "model").exists()

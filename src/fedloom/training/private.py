@@ -87,9 +87,8 @@ def refuse_leaks(model: Model, clients: Federation | None, algorithm: Algorithm,
             "class_weight comes from exact counts of the clients' labels, which no epsilon covers. Under DP-SGD, "
             "give numbers of your own."
         )
-    for scaling in model.preprocess, *(head.scale for head in model.heads):
-        if isinstance(scaling, Standardize) and scaling.is_fitted_to(clients):
-            raise _fitted()
+    if is_scaled_by(model, clients):
+        raise _fitted()
     view = clients.source
     while isinstance(view, View):
         function = view.function if isinstance(view, Mapped) else None
@@ -102,6 +101,12 @@ def refuse_leaks(model: Model, clients: Federation | None, algorithm: Algorithm,
         if isinstance(view, Mapped):
             _check_map(view)
         view = view.parent
+
+
+def is_scaled_by(model: Model, clients: Federation) -> bool:
+    """Whether the model's inputs or targets are scaled by these clients' exact statistics."""
+    scalings = model.preprocess, *(head.scale for head in model.heads)
+    return any(isinstance(each, Standardize) and each.is_fitted_to(clients) for each in scalings)
 
 
 def _check_map(view: Mapped) -> None:
