@@ -1,6 +1,7 @@
 """What the VAE and the GAN share: their rounds, their convolutions, and the user's own networks."""
 
 import copy
+import hashlib
 import pickle
 
 import keras
@@ -9,7 +10,7 @@ import pytest
 
 import fedloom as fl
 from fedloom.engines.keras.known import is_known_layer
-from fedloom.generative import ConditionalGAN, ConditionalVAE, Generator, federated, networks
+from fedloom.generative import ClassGaussian, ConditionalGAN, ConditionalVAE, Generator, federated, networks
 from fedloom.generative.scaling import ImageScaling
 from fedloom.keras_private import layers_in
 
@@ -135,6 +136,13 @@ def test_a_federated_vae_ascends_the_evidence_lower_bound(batches):
         descend(optimizer, -bound.mean())
         states.append(copy.deepcopy(decoder.state_dict()))
     assert_is_average(vae, states)
+
+
+def test_a_generator_of_any_kind_has_the_digest_of_its_clients_ids():
+    own = {"encoder": Mlp(4, 6), "decoder": Mlp(3, 4)}
+    vae = ConditionalVAE.train_federated(clients().select([1, 0]), rounds=1, networks=own, **OWN)
+    expected = hashlib.sha256(b'["0", "1"]').hexdigest()[:16]
+    assert vae.population == ClassGaussian.train_federated(clients()).population == expected
 
 
 def test_a_saved_convolutional_generator_is_dense_layers_and_then_convolutions_with_pixel_shuffles(tmp_path):

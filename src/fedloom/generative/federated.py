@@ -22,6 +22,7 @@ from fedloom.data.examples import Array, Examples
 from fedloom.data.federation import Federation
 from fedloom.engines.model import Model
 from fedloom.errors import ModelError, SettingError, quoted
+from fedloom.generative.generator import population_of
 from fedloom.generative.networks import Design, one_hot
 from fedloom.generative.rows import ClientRows
 from fedloom.generative.scaling import Scaling
@@ -204,7 +205,7 @@ def record(simulation: Simulation, method: Method, run: Run) -> dict[str, Any]:
     """The fields of a `Generator` that say how it was trained."""
     clients, state, aggregator = simulation.clients, run.state, simulation.algorithm.aggregator
     assert clients is not None
-    found: dict[str, Any] = {"trained_on": "clients"}
+    found: dict[str, Any] = {"trained_on": "clients", "population": population_of(clients)}
     if not (noise_in(aggregator) and aggregator.is_private):
         return found | {key: sum(row[key] for row in run.history) for key in ("bytes_up", "bytes_down")}
     ledger = reduce(lambda outer, _: outer["inner"], layers_of(aggregator)[1:], state.aggregator)["ledger"]
