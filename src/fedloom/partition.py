@@ -221,6 +221,8 @@ class Like:
         """For each label, the position of every client that has it, with its count."""
         holdings = defaultdict(list)
         for position, (client_id, examples) in enumerate(self.clients.items()):
+            if not count_rows(examples):
+                continue  # It may have no columns either.
             values, codes = classes_of(real_rows(examples), self.label, f"Like: client {quoted(client_id)}")
             for value, count in zip(values, np.bincount(codes).tolist(), strict=True):
                 holdings[value].append((position, count))

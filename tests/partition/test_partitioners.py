@@ -142,6 +142,12 @@ def test_like_gives_a_test_set_the_training_sets_proportions():
         fl.from_arrays({"y": ["0", "1"]}, Like(train))
 
 
+def test_like_gives_an_empty_client_no_rows():
+    given = {"none": {}, "a": {"y": [0, 0]}, "b": {"y": [1]}}
+    parts = Like(fl.from_function(given, given.get)).split({"y": np.array([1, 0])})
+    assert {key: rows.tolist() for key, rows in parts.items()} == {"none": [], "a": [1], "b": [0]}
+
+
 @pytest.mark.parametrize(
     ("column", "ids"),
     [
