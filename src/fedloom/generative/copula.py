@@ -48,7 +48,7 @@ class Copula(Generator):
         """Fit a pool of public rows, with a table in `column`, and class ids or one-hot rows in `label`."""
         form, sums = _pooled(pool, column, label, "Copula's pool", progress)
         bins = Bins.find(sums, len(form.labels), math.prod(form.row_shape))
-        return cls(*form[:3], bins, _fitted(sums, 1, form.labels, bins, seed), trained_on="pool")
+        return cls(*form[:3], bins, _fitted(sums, form.labels, bins, seed), trained_on="pool")
 
     @classmethod
     def train_federated(
@@ -94,7 +94,7 @@ class Copula(Generator):
             bins = Bins.find(sums, len(form.labels), width)
         else:
             bins = Bins.even(checked_range(value_range), width, whole=form.dtype.kind != "f")
-        return cls(*form[:3], bins, _fitted(sums, len(clients), form.labels, bins, seed), **sums.record())
+        return cls(*form[:3], bins, _fitted(sums, form.labels, bins, seed), **sums.record())
 
     def _make(self, classes: Array, rng: np.random.Generator) -> Array:
         rows = np.empty((len(classes), len(self.bins.groups)))
@@ -114,9 +114,8 @@ class Copula(Generator):
 
 
 def _pooled(pool: Examples, column: str, label: str, where: str, progress: bool | None) -> tuple[Form, Sums]:
-    form, rows, classes = read_pool(
-        pool, column, label, "image", where
-    )  # The cheapest scaling: none is used.
+    # No scaling is used, and an image's is the cheapest to fit.
+    form, rows, classes = read_pool(pool, column, label, "image", where)
     _check(form, column)
     return form, Sums(from_clients({where: {"x": rows, "y": classes}}), progress=progress)
 
@@ -135,11 +134,9 @@ def _check(form: Form, column: str) -> None:
         )
 
 
-def _fitted(
-    sums: Sums, clients: int, labels: tuple[int, ...], bins: Bins, seed: int
-) -> tuple[Dependence, ...]:
+def _fitted(sums: Sums, labels: tuple[int, ...], bins: Bins, seed: int) -> tuple[Dependence, ...]:
     """Under privacy a client sends the means over each of its classes, scaled to a norm of about 1 in all."""
-    marginals, variables = _histograms(sums, clients, labels, bins), len(bins.spans)
+    marginals, variables = _histograms(sums, labels, bins), len(bins.spans)
     size = len(marginals[0].covariance)
     upper, share = np.triu_indices(size), 1 - _HISTOGRAMS_SHARE
 
@@ -164,9 +161,9 @@ def _fitted(
     return tuple(classes)
 
 
-def _histograms(sums: Sums, clients: int, labels: tuple[int, ...], bins: Bins) -> list[Marginals]:
+def _histograms(sums: Sums, labels: tuple[int, ...], bins: Bins) -> list[Marginals]:
     deviation, variables = sums.noise_multiplier(_HISTOGRAMS_SHARE), len(bins.spans)
-    wide = _wide_bins(bins, deviation * math.sqrt(variables * len(labels)) / clients)
+    wide = _wide_bins(bins, deviation * math.sqrt(variables * len(labels)) / sums.num_clients)
     size = int(wide[-1]) + 1
 
     def count(rows: Examples, _: str) -> Tree:

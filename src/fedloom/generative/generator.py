@@ -109,7 +109,7 @@ class Generator(ABC):
 
     def sample(self, labels: Sequence[int] | Array, seed: int = 0) -> Array:
         """One new row for each label."""
-        # The purpose is 0.1's, whose samples must not change.
+        # A saved generator's samples depend on this name.
         return self(labels, seeds.rng(seed, "gan/sample"))
 
     def __call__(self, labels: Sequence[int] | Array, rng: np.random.Generator) -> Array:

@@ -121,9 +121,6 @@ class ClientRows(Changed):
         classes = np.searchsorted(self.form.labels, labels[wanted])
         return {"x": rows if wanted.all() else rows[wanted], "y": classes}
 
-    def size(self, client_id: str) -> None:
-        return None
-
     def _given_scaling(self, value_range: Any, like: Any, kind: Kind | None) -> Scaling | None:
         if value_range is not None:
             if like is not None or kind not in (None, "image"):

@@ -69,7 +69,7 @@ class Sums:
         return self._privacy is not None
 
     def noise_multiplier(self, share: float = 1.0) -> float:
-        """Times the bound, the deviation of the noise on each number of a sum with this share. 0 without privacy."""
+        """The deviation of the noise on each number of a sum with this share. 0 without privacy."""
         return (self._privacy.noise_multiplier or 0.0) / math.sqrt(share) if self._privacy else 0.0
 
     def add(
@@ -77,21 +77,21 @@ class Sums:
         contribution: Callable[[Examples, str], Tree],
         shapes: Mapping[str, tuple[int, ...]],
         *,
-        bound: float = 1.0,
         share: float = 1.0,
         broadcast: Tree | None = None,
     ) -> Tree:
         """One round: the sum of `contribution(real rows, client id)` over the clients that have rows, in float64.
 
+        Under privacy each client's arrays are clipped, all together, to an L2 norm of 1.
+
         Args:
             shapes: Of every array of the sum. A client may leave out those to which it adds nothing.
-            bound: Under privacy, the L2 norm to which each client's arrays are clipped, all together.
             share: Under privacy, this round's part of the budget. All rounds' add up to at most 1.
             broadcast: What the clients need from the server for this round, to count its bytes.
         """
         blank: Reply = {"sums": Channel({name: np.zeros(shape) for name, shape in shapes.items()}, 1.0)}
         turn = Turn(self._seed, self._round, self._state, self._cohort, lambda: blank)
-        aggregator = self._aggregator(bound, share)
+        aggregator = self._aggregator(share)
 
         def folded(total: Any, reply: Reply, client_id: str) -> Any:
             return aggregator.reduce(total, aggregator.encode(reply, {}, client_id, turn)[0])
@@ -131,10 +131,10 @@ class Sums:
             "bytes_down": self._bytes_down,
         }
 
-    def _aggregator(self, bound: float, share: float) -> Mean | DifferentialPrivacy:
+    def _aggregator(self, share: float) -> Mean | DifferentialPrivacy:
         if self._privacy is None:
             return Mean()
         self._shares += share
         if self._shares > 1 + 1e-9:
             raise SettingError(f"These rounds would spend {self._shares:.3g} times the privacy budget.")
-        return replace(self._privacy, clip_norm=bound, noise_multiplier=self.noise_multiplier(share))
+        return replace(self._privacy, noise_multiplier=self.noise_multiplier(share))
