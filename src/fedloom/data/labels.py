@@ -97,9 +97,8 @@ def _distinct(column: Array, where: str) -> tuple[list[Any], Array]:
 def rows_by_code(codes: Array, count: int, order: Array | None = None) -> list[Array]:
     """For each code below `count`, the rows that have it: ascending, or as they come in `order`."""
     rows = np.argsort(codes if order is None else codes[order], kind="stable")
-    return np.split(rows if order is None else order[rows], np.cumsum(np.bincount(codes, minlength=count)))[
-        :-1
-    ]
+    ends = np.cumsum(np.bincount(codes, minlength=count))
+    return np.split(rows if order is None else order[rows], ends)[:-1]
 
 
 def class_name(value: object) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.data.examples import Array, Examples, column_of, count_rows, take
-from fedloom.data.labels import groups_of
+from fedloom.data.labels import groups_of, rows_by_code
 from fedloom.data.overlap import overlap_in
 from fedloom.data.source import Source
 from fedloom.data.splits import all_real
@@ -74,11 +74,9 @@ class Period(View):
             return take(examples, np.sort(rows) if overlap else rows)
         if self._group is None:
             return take(examples, self._side(count, None, overlap, 0, where))
-        groups = groups_of(examples, self._group, where, "group")[1]
-        series = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
-        return take(
-            examples, np.concatenate([own[self._side(len(own), None, 0, 0, where)] for own in series])
-        )
+        groups, codes = groups_of(examples, self._group, where, "group")
+        sides = [own[self._side(len(own), None, 0, 0, where)] for own in rows_by_code(codes, len(groups))]
+        return take(examples, np.concatenate(sides))
 
     def _side(self, count: int, times: Array | None, overlap: int, reach: Any, where: str) -> slice:
         held = round(self._fraction * max(0, count - self._span + 1))

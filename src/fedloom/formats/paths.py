@@ -17,3 +17,11 @@ def existing(path: object) -> Path:
     if not found.exists():
         raise DataError(f"There is no file {quoted(found)}. Check the path and the working folder.")
     return found
+
+
+def existing_folder(path: object) -> Path:
+    """Absolute, since its files are read later, perhaps from another working folder."""
+    found = as_path(path).absolute()
+    if not found.is_dir():
+        raise DataError(f"There is no folder {quoted(found)}. Check the path and the working folder.")
+    return found

@@ -15,7 +15,7 @@ from fedloom.data.labels import class_name, number_by, rows_by_code
 from fedloom.data.limits import check_fits
 from fedloom.data.source import Ids, Source
 from fedloom.errors import DataError, SettingError, quoted, warn, whole_number
-from fedloom.formats.paths import as_path
+from fedloom.formats.paths import existing_folder
 from fedloom.partition import Partitioner
 from fedloom.progress import progress
 from fedloom.readers.decoding import (
@@ -57,8 +57,7 @@ def from_image_folder(
         like: The training federation or its `encoding`, whose classes, size, channels and type are used again.
         first_frame: Read only the first frame of an animation, or the first page of a TIFF file.
     """
-    root = as_path(path).absolute()
-    learned = encoding_of(like, "images")
+    learned, root = encoding_of(like, "images"), existing_folder(path)
     files = find_images(root)
     folders = [file.relative_to(root).parts[:-1] for file in files]
     at_depth = {len(folder): file for file, folder in zip(files, folders, strict=True)}
@@ -148,8 +147,6 @@ def _as_size(size: object) -> tuple[int, int] | None:
 
 
 def find_images(root: Path) -> list[Path]:
-    if not root.is_dir():
-        raise DataError(f"There is no folder {quoted(root)}. Check the path and the working folder.")
     images: list[Path] = []
     others: list[Path] = []
 

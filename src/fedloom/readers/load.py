@@ -15,9 +15,7 @@ from fedloom.errors import DataError, FedloomError, SettingError, quoted
 from fedloom.formats import hdf5, leaf, sqlite, tfrecord
 from fedloom.formats.features import FeatureTypes, as_features
 from fedloom.formats.paths import as_path
-from fedloom.formats.sqlite import choose_split
 from fedloom.formats.store import index, manifest, read, references
-from fedloom.formats.store.manifest import is_store
 from fedloom.readers.files import FileSource, Loader
 from fedloom.readers.listing import split_in
 from fedloom.storage.versioned import damaged
@@ -47,7 +45,7 @@ def load(
     """
     place = Path(os.path.abspath(as_path(path)))  # noqa: PTH100  (a link keeps its own name)
     try:
-        if place.name == manifest.NAME and place.is_file() and is_store(place.parent):
+        if place.name == manifest.NAME and place.is_file() and manifest.is_store(place.parent):
             place = place.parent
         kind = format_of(place)
         if kind is None:
@@ -73,7 +71,7 @@ def format_of(path: Path) -> str | None:
     if not path.exists():
         raise DataError(f"There is no file or folder {quoted(path)}.")
     if path.is_dir():
-        if is_store(path):
+        if manifest.is_store(path):
             return "store"
         return next((kind for kind in _NAMES if _files_by_split(path, kind)), None)
     if not path.is_file():
@@ -106,7 +104,7 @@ def _open(path: Path, kind: str, split: str | None, types: FeatureTypes | None) 
     splits = _files_by_split(path, kind) if path.is_dir() else {"": [path]}
     if "" in splits:
         _refuse_split(path, split)
-    files = splits.get("") or splits[choose_split(path, splits, split)]
+    files = splits.get("") or splits[sqlite.choose_split(path, splits, split)]
     if kind == "hdf5":
         return hdf5.Hdf5File(files[0])
     if kind == "leaf":

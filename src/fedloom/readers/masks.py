@@ -17,7 +17,7 @@ from fedloom.data.labels import class_name
 from fedloom.data.pixels import pixels_of
 from fedloom.data.source import Ids
 from fedloom.errors import DataError, SettingError, quoted, real_number
-from fedloom.formats.paths import as_path
+from fedloom.formats.paths import existing_folder
 from fedloom.partition import Partitioner
 from fedloom.progress import progress
 from fedloom.readers.decoding import opened, read_form
@@ -62,7 +62,7 @@ def from_mask_folder(
         ignore: The value of pixels that have no class. They become 255, for `fl.Model(..., ignore=255)`.
         threshold: For black and white masks with greys between, as JPEG leaves: those above it are white.
     """
-    root, learned = as_path(path).absolute(), encoding_of(like, "images")
+    learned, root = encoding_of(like, "images"), existing_folder(path)
     if learned is not None and "masks" not in learned:
         raise SettingError("like must be a federation that from_mask_folder made, or its .encoding.")
     pairs = {name: _paired(*folders) for name, folders in _clients(root, images, masks).items()}
@@ -111,8 +111,6 @@ class _MaskSource(ImageSource):
 
 def _clients(root: Path, images: str | None, masks: str | None) -> dict[str, tuple[Path, Path]]:
     """Each client's two folders."""
-    if not root.is_dir():
-        raise DataError(f"There is no folder {quoted(root)}. Check the path and the working folder.")
 
     def inside(folder: Path) -> list[Path]:
         return sorted(each for each in folder.iterdir() if each.is_dir() and not is_clutter(each.name))

@@ -22,7 +22,7 @@ from fedloom.augment.transforms.masks import (
     nearest,
     void_of,
 )
-from fedloom.data.examples import Array, Examples, copy
+from fedloom.data.examples import Array, Examples, copy, objects
 from fedloom.errors import DataError, SettingError, quoted
 
 _UNIT = 2.0**30
@@ -147,7 +147,7 @@ def each_image(
 
 def stack_rows(rows: list[Any], name: str, batch: Examples) -> Array:
     if name in batch and batch[name].dtype == object:
-        return np.fromiter(rows, object, len(rows))
+        return objects(rows)
     if len(shapes := {np.shape(row) for row in rows}) > 1:
         raise DataError(
             f"it returned {quoted(name)} in several shapes, such as {min(shapes)} and {max(shapes)}. A "

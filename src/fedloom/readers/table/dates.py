@@ -14,14 +14,8 @@ from fedloom.readers.table.encoding import Column
 from fedloom.readers.table.notation import MISSING
 
 ISO = "iso"
-_DAYS = [f"{first}{mark}{second}{mark}%Y" for mark in "/.-" for first, second in (("%d", "%m"), ("%m", "%d"))]
-_DAYS = [day for day in _DAYS if day != "%m.%d.%Y"] + [
-    "%Y/%m/%d",
-    "%Y-%m-%d",
-    "%d-%b-%Y",
-    "%d %b %Y",
-    "%Y-%m",
-]
+_DAYS = ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y"]
+_DAYS += ["%Y/%m/%d", "%Y-%m-%d", "%d-%b-%Y", "%d %b %Y", "%Y-%m"]
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
 _SECOND = np.timedelta64(1, "s")

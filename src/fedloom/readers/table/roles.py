@@ -12,21 +12,11 @@ from fedloom.errors import DataError, SettingError, quoted, warn
 from fedloom.readers.table.dates import calendar, compact_format, has_clock, read_dates
 from fedloom.readers.table.encoding import Column, Feature, encode_labels, number_feature
 from fedloom.readers.table.notation import MISSING, is_number, respelled
-from fedloom.readers.table.sheet import Key, Sheet, listed
+from fedloom.readers.table.sheet import Key, Sheet, listed, replacing
 
 MAX_IDS = 1_000_000
-_ANSWERS = {
-    "no": 0,
-    "n": 0,
-    "f": 0,
-    "yes": 1,
-    "y": 1,
-    "t": 1,
-    "absent": 0,
-    "present": 1,
-    "negative": 0,
-    "positive": 1,
-}
+_ANSWERS = dict.fromkeys(["no", "n", "f", "absent", "negative"], 0)
+_ANSWERS |= dict.fromkeys(["yes", "y", "t", "present", "positive"], 1)
 
 
 def several_labels(keys: Sequence[Key], tables: Sequence[Sheet], *, are_flags: bool | None) -> Array:
@@ -37,7 +27,7 @@ def several_labels(keys: Sequence[Key], tables: Sequence[Sheet], *, are_flags: b
         if other := [name for name in names or () if name.lower() not in _ANSWERS]:
             raise DataError(
                 f"{column.first_with(other[0])}: {quoted(other[0])} is no number, yes or no, as each of several "
-                f"labels must be. Give it one with replace={{{quoted(column.name)}: {{{quoted(other[0])}: 1}}}}."
+                f"labels must be. Give it one with {replacing(column.name, other[0], 1)}."
             )
         values.append(np.array([_ANSWERS[name.lower()] for name in names])[numbers] if names else numbers)
         if are_flags and (wrong := ~np.isin(values[-1], (0, 1))).any():
