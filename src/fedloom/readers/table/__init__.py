@@ -3,12 +3,10 @@
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace as changed
 from enum import Enum
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from fedloom.data.encodings import NEWEST, encoding_of
 from fedloom.data.examples import Array, Examples, take
@@ -20,12 +18,12 @@ from fedloom.errors import DataError, SettingError, quoted, warn
 from fedloom.partition import ByColumn, Partitioner
 from fedloom.readers.memory import InMemory, from_arrays
 from fedloom.readers.table import roles
-from fedloom.readers.table.cells import as_words, is_text
 from fedloom.readers.table.encoding import Column, encode, encode_labels, learn_feature
-from fedloom.readers.table.notation import MISSING, is_number, respelled, two_spellings
+from fedloom.readers.table.notation import two_spellings
 from fedloom.readers.table.read import read_sheets
+from fedloom.readers.table.replacements import as_replacements, replace_values
 from fedloom.readers.table.selection import Selection, as_keys, without_ids
-from fedloom.readers.table.sheet import Cells, Key, Reading, Sheet, replacing
+from fedloom.readers.table.sheet import Key, Reading, Sheet, replacing
 from fedloom.storage.versioned import VERSION
 
 
@@ -129,13 +127,22 @@ def from_table(
         raise SettingError(
             "positive= and classes= are each for one column of labels. Give label= and one of them."
         )
-    named, replacements = as_classes(classes), _replacements(keys, labels, replace)
+    named, replacements = as_classes(classes), as_replacements(keys, labels, replace)
     by_mean, gap_words = learned["fills_by_mean"] if learned else fill is None, _gap_words(missing, learned)
 
     as_text = chosen.text_columns(bool(named) or positive is not None)
     as_text = None if as_text is None else [*as_text, *replacements, *(learned or {}).get("replace", ())]
-    reading = Reading(header, decimal, None, sheet, chosen.names(), as_text, separator, label)
-    reading = changed(reading, missing=gap_words, infinity_is_missing=not by_mean)
+    reading = Reading(
+        header=header,
+        decimal=decimal,
+        sheet=sheet,
+        names=chosen.names(),
+        as_text=as_text,
+        separator=separator,
+        label=label,
+        missing=gap_words,
+        infinity_is_missing=not by_mean,
+    )
     sheets = chosen.align(read_sheets(source, reading, skip, charset))
     first = next(iter(sheets.values()))
     if is_implied and isinstance(label, str) and not first.has(label):
@@ -148,7 +155,7 @@ def from_table(
         renamed = {old: new for key in own for old, new in replacements.pop(key).items()}
         replacements[label], named = roles.as_two_classes(column, positive, renamed)
     whole = sum(len(table.rows) for table in sheets.values())
-    sheets, new_values = _replace(sheets, replacements, chosen, list(map(first.name, several)))
+    sheets, new_values = replace_values(sheets, replacements, chosen, list(map(first.name, several)))
     tables = list(sheets.values())
     if not any(len(table.rows) for table in tables):
         raise DataError(f"{first.where} has no rows of data.")
@@ -233,74 +240,6 @@ def _gap_words(missing: Any, learned: Encoding | None) -> list[str]:
         )
     words = {class_name(word).strip().lower() for word in given}
     return sorted(words.union((learned or {}).get("missing", ())))
-
-
-def _replacements(keys: Sequence[Key], labels: object, replace: object) -> dict[Key, dict[str, str]]:
-    """The user's `labels=` and `replace=` as `{column: {old: new}}`, in text, with "" for a missing value."""
-
-    def as_text(argument: str, given: object) -> dict[str, str]:
-        if not isinstance(given, Mapping):
-            raise SettingError(
-                f'{argument} must map old values to new ones, as in {{"Yes": "yes"}}, not {given!r}.'
-            )
-        return {word(old): word(new) for old, new in given.items()}
-
-    def word(value: object) -> str:
-        return "" if value is None or value != value else class_name(value).strip()
-
-    if not isinstance(replace, Mapping | None) or not all(isinstance(k, str | int) for k in replace or ()):
-        raise SettingError(f"replace must be {{column: {{old: new}}}}, not {replace!r}.")
-    found = {key: as_text(f"replace[{key!r}]", new) for key, new in (replace or {}).items()}
-    if labels is not None:
-        if not keys:
-            raise SettingError("labels= renames the labels. Name their column with label=.")
-        found |= {key: found.get(key, {}) | as_text("labels", labels) for key in keys}
-    return found
-
-
-def _replace(
-    sheets: dict[str, Sheet], given: Mapping[Key, Mapping[str, str]], chosen: Selection, several: list[str]
-) -> tuple[dict[str, Sheet], dict[str, dict[str, str]]]:
-    """The sheets with new values, those of `like` included, and the replacements by their columns' names."""
-    first, by_name = next(iter(sheets.values())), dict[str, dict[str, str]]()
-    kept = (chosen.learned or {}).get("replace", {})
-    for key, new in [*((name, new) for name, new in kept.items() if first.has(name)), *given.items()]:
-        by_name.setdefault(first.name(key), {}).update(new)
-    if not by_name:
-        return sheets, by_name
-    label, client = (None if key is None else first.name(key) for key in (chosen.label, chosen.client))
-    results, met = {}, set[tuple[str, str]]()
-    for table, sheet in sheets.items():
-        columns, stays = list(sheet.columns), np.ones(len(sheet.rows), bool)
-        for name, new in by_name.items():
-            column = sheet.find(name)
-            columns[column], olds, is_emptied = _replaced(sheet, column, new, is_id=name == client)
-            met |= {(name, old) for old in olds}
-            if name in (label, client) or name in several:
-                stays &= ~is_emptied
-        sheet = changed(sheet, columns=columns)
-        results[table] = sheet if stays.all() else sheet.keep(stays)
-    unmet = [(name, old) for name, new in by_name.items() for old in new if old and (name, old) not in met]
-    if unmet and chosen.learned is None:
-        warn(f"Column {quoted(unmet[0][0])} has no value {quoted(unmet[0][1])} to replace.")
-    return results, by_name
-
-
-def _replaced(
-    sheet: Sheet, column: int, new: dict[str, str], *, is_id: bool
-) -> tuple[Cells, list[Any], Array]:
-    """A column's new cells, the old values that it had, and the rows whose value became a missing one."""
-    cells, (words, rows) = sheet.columns[column], as_words(sheet, column)
-    meant = {} if is_id else respelled(words, new)  # 7.0 and NA are ids like any other.
-    meant |= {word: "" for word in meant if word.lower() in MISSING or sheet.reading.is_missing(word)}
-    olds: list[Any] = [word if word in new else meant.get(word) for word in words]
-    for place, old in enumerate(olds):
-        words[place] = word = new.get(old, words[place])
-        if sheet.decimal == "," and (old in new or not is_text(cells)) and is_number(word):
-            words[place] = word.replace(".", ",")
-    texts = pa.array(words, pa.string()).take(rows)
-    texts = texts.dictionary_encode() if pa.types.is_dictionary(cells.type) else texts
-    return pa.chunked_array([texts]), olds, np.array([new.get(old) == "" for old in olds], bool)[rows]
 
 
 def _refuse_changes(learned: Encoding, classes: list[str] | None, fill: float | None) -> None:
