@@ -288,8 +288,8 @@ def _top_up(owners: Array, codes: Array, clients: int, min_size: int, draws: np.
     held = rows_by_code(owners, clients, draws.permutation(len(owners)))
     moved = draws.choice(np.concatenate([rows[min_size:] for rows in held]), lacking.sum(), replace=False)
     # In order of class, so that a client that is topped up gets few classes, like the others.
-    takers = draws.permutation(clients)
-    owners[moved[np.argsort(codes[moved], kind="stable")]] = np.repeat(takers, lacking[takers])
+    receivers = draws.permutation(clients)
+    owners[moved[np.argsort(codes[moved], kind="stable")]] = np.repeat(receivers, lacking[receivers])
 
 
 def _fill_clients(
@@ -301,20 +301,20 @@ def _fill_clients(
         if not wanted:
             continue
         # Centring the mix on what is left keeps the last clients from being stuck with the remains.
-        taste = _log_gamma(alpha * len(left) * np.maximum(left, 1) / left.sum(), draws)
+        log_mix = _log_gamma(alpha * len(left) * np.maximum(left, 1) / left.sum(), draws)
         while wanted:  # Each pass fills the client or empties a class.
-            stocked = np.flatnonzero(left)
-            counts = np.minimum(draws.multinomial(wanted, _proportions(taste[stocked])), left[stocked])
-            for code, count in zip(stocked[counts > 0], counts[counts > 0], strict=True):
+            available = np.flatnonzero(left)
+            counts = np.minimum(draws.multinomial(wanted, _proportions(log_mix[available])), left[available])
+            for code, count in zip(available[counts > 0], counts[counts > 0], strict=True):
                 owners[of_class[code][left[code] - count : left[code]]] = client
-            left[stocked] -= counts
+            left[available] -= counts
             wanted -= counts.sum()
 
 
-def _owners(total: int, weights: Array, rng: np.random.Generator) -> Array:
+def _owners(total: int, weights: Array, draws: np.random.Generator) -> Array:
     """An owner for each of `total` things. Shares are rounded up or down at random, without bias."""
     ends = np.cumsum(weights, dtype=np.float64)
-    points = (np.arange(total) + rng.random()) / max(total, 1) * ends[-1]
+    points = (np.arange(total) + draws.random()) / max(total, 1) * ends[-1]
     owners: Array = np.searchsorted(ends, np.minimum(points, np.nextafter(ends[-1], 0)), side="right")
     return owners
 

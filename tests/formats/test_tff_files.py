@@ -111,7 +111,7 @@ def test_published_data_sets_get_their_shapes(tmp_path, features, expected):
     assert expected.items() <= clients.describe().columns.items()
 
 
-def test_a_later_client_that_differs_is_named_with_the_mend(tmp_path, monkeypatch):
+def test_a_later_client_that_differs_is_named_with_the_fix(tmp_path, monkeypatch):
     monkeypatch.setattr(tf_example, "SAMPLED_RECORDS", 1)
     rows = [("s", "a", example(t=[1])), ("s", "b", example(t=[1, 2])), ("s", "c", example(t=[1], u=[2]))]
     path = write_sqlite(tmp_path / "d.sqlite", rows)

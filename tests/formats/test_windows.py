@@ -55,6 +55,6 @@ def test_a_manifest_that_stays_held_leaves_the_earlier_save(tmp_path, held):
 
 def test_a_download_waits_for_the_virus_scanner(tmp_path, held):
     held(2)
-    with cache.landing(tmp_path / "data") as partial:
-        partial.write_bytes(b"rows")
+    with cache.writing(tmp_path / "data") as pending:
+        pending.write_bytes(b"rows")
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("data", b"rows")]

@@ -11,7 +11,7 @@ from fedloom.augment.images import check_layout, is_flat_image, layout_of_batch,
 from fedloom.data.describe import most_common, short_name
 from fedloom.data.examples import SYNTHETIC, Array, Examples, column_of, count_real_rows, count_rows
 from fedloom.data.labels import classes_of
-from fedloom.data.plot import Picture
+from fedloom.data.plot import NotebookFigure
 from fedloom.errors import DataError, quoted
 
 _IMAGES = 10
@@ -42,7 +42,7 @@ def draw(
         raise DataError(f"{where} has no images in {quoted(column)}, and no classes in {quoted(label)}.")
 
     heights = [1.2 * (2 + bool(made.any()))] * has_images + [2.6] * bool(classes)
-    figure = Picture(figsize=(10, 0.4 + sum(heights)), layout="constrained")
+    figure = NotebookFigure(figsize=(10, 0.4 + sum(heights)), layout="constrained")
     panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     dropped = count_real_rows(before) - count_real_rows(after)
     added = count_rows(after) - count_rows(before) + dropped

@@ -18,7 +18,7 @@ _MOST_CLASSES = 100
 _MOST_NAMED = 40
 
 
-class Picture(Figure):
+class NotebookFigure(Figure):
     """A figure that shows itself in a notebook."""
 
     def _repr_png_(self) -> bytes:
@@ -36,7 +36,7 @@ def plot(description: Description) -> Figure:
     shown, arrangement = _clients_to_show(description, sizes)
     classes = len(description.labels)
     mix_height = min(0.9 + 0.2 * classes, 7.0) if classes else 0.0
-    figure = Picture(figsize=(10, 3 + mix_height), layout="constrained")
+    figure = NotebookFigure(figsize=(10, 3 + mix_height), layout="constrained")
     if classes:
         top, bottom = figure.subplots(2, sharex=True, height_ratios=[1.5, mix_height])
         _draw_mixes(figure, bottom, description, shown, sizes)

@@ -1,8 +1,8 @@
 """Sources that look at another source, and read it only when they are read."""
 
-import copy as shallow
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy as shallow_copy
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -91,7 +91,7 @@ def with_source(view: Source, old: Source, new: Source) -> Source:
     assert isinstance(view, View)
     if isinstance(view, Cached):
         return Cached(with_source(view.parent, old, new))
-    twin = shallow.copy(view)
+    twin = shallow_copy(view)
     twin.parent = with_source(view.parent, old, new)
     return twin
 

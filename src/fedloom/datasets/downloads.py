@@ -27,9 +27,9 @@ def download(url: str, target: Path, sha256: str | None, home: Path, digest: Dig
 
 
 @contextmanager
-def landing(path: Path) -> Iterator[Path]:
+def writing(path: Path) -> Iterator[Path]:
     try:
-        with cache.landing(path) as pending:
+        with cache.writing(path) as pending:
             yield pending
     except OSError as error:
         raise DataError(

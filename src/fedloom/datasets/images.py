@@ -16,7 +16,7 @@ import numpy as np
 
 from fedloom.caches import cache_folder
 from fedloom.data.examples import Examples
-from fedloom.datasets.downloads import Digest, Folder, download, landing
+from fedloom.datasets.downloads import Digest, Folder, download, writing
 from fedloom.errors import DataError, quoted
 from fedloom.formats import cache
 
@@ -125,7 +125,7 @@ def _file(name: str, sha256: str, home: Path, *patterns: str, digest: Digest = c
     if not path.is_file():
         if copy := _copy(sha256, home, *patterns, digest=digest):
             return copy
-        with landing(path) as pending:
+        with writing(path) as pending:
             download(f"{KERAS_URL}/{name}", pending, sha256, home, digest)
     elif digest(path) != sha256:
         raise DataError(

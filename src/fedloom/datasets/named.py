@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fedloom.data.federation import Federation
-from fedloom.datasets.downloads import Folder, download, landing
+from fedloom.datasets.downloads import Folder, download, writing
 from fedloom.errors import DataError, quoted, warn
 from fedloom.formats import cache
 from fedloom.formats.sqlite import SqliteSplit
@@ -113,7 +113,7 @@ def _federations(
 
 def _download_database(database: _Database, path: Path) -> None:
     url = f"{TFF_URL}/{database.name}.lzma"
-    with landing(path) as pending, TemporaryDirectory(".part", dir=path.parent) as scratch:
+    with writing(path) as pending, TemporaryDirectory(".part", dir=path.parent) as scratch:
         packed = Path(scratch, f"{database.name}.lzma")
         download(url, packed, database.sha256, path.parent)
         cache.unpack(packed, pending)

@@ -27,7 +27,7 @@ def derived_from(path: Path, suffix: str) -> Path:
 
 
 @contextmanager
-def landing(path: Path) -> Iterator[Path]:
+def writing(path: Path) -> Iterator[Path]:
     """`atomic.replacing`, for a file that another process may be making too, in a folder that may be new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     is_written = False
@@ -56,9 +56,9 @@ def unpacked(packed: Path) -> Path:
     date = int(packed.stat().st_mtime) // 2 * 2 - 2
     if not path.exists() or path.stat().st_mtime != date:
         try:
-            with landing(path) as partial:
-                unpack(packed, partial)
-                os.utime(partial, (date, date))
+            with writing(path) as pending:
+                unpack(packed, pending)
+                os.utime(pending, (date, date))
         except OSError as error:
             raise DataError(
                 f"Could not unpack {quoted(packed)} into {quoted(path.parent)}: {error}. Free some space, "

@@ -113,7 +113,7 @@ class SqliteSplit(Source):
         with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile), kept.open("rb") as file:
             return np.asarray(np.load(file, allow_pickle=False)["runs"])
         runs = self._scan(connection)
-        with suppress(OSError), cache.landing(kept) as partial, partial.open("wb") as out:
+        with suppress(OSError), cache.writing(kept) as pending, pending.open("wb") as out:
             np.savez(out, runs=runs)
         return runs
 

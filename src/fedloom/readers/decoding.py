@@ -167,12 +167,12 @@ def _lies_on_its_side(image: Any) -> bool:
     if image.format == "TIFF" and ExifTags.Base.Orientation in image.tag_v2:
         return False  # Pillow gives its upright size already.
     # A PNG's own getexif decodes all of it, to reach what follows the pixels.
-    is_in_header = image.format == "PNG" and not _has_late_notes(image)
+    is_in_header = image.format == "PNG" and not _has_trailing_chunks(image)
     exif = Image.Image.getexif(image) if is_in_header else image.getexif()
     return exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
 
 
-def _has_late_notes(png: Any) -> bool:
+def _has_trailing_chunks(png: Any) -> bool:
     """Whether any chunk stands between a PNG's pixels and its end."""
     png.fp.seek(png.tile[0].offset - 8)
     while len(head := png.fp.read(8)) == 8:

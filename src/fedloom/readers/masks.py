@@ -66,11 +66,11 @@ def from_mask_folder(
     if learned is not None and "masks" not in learned:
         raise SettingError("like must be a federation that from_mask_folder made, or its .encoding.")
     pairs = {name: _paired(*folders) for name, folders in _clients(root, images, masks).items()}
-    files, drawn = zip(*(pair for own in pairs.values() for pair in own), strict=True)
+    files, mask_files = zip(*(pair for own in pairs.values() for pair in own), strict=True)
     form = form_for(files, size, learned, first_frame=False)
     if learned is None:
         cut = None if threshold is None else real_number("threshold", threshold)
-        names, coding = _coding(_survey(files, drawn, cut), classes, ignore)
+        names, coding = _coding(_survey(files, mask_files, cut), classes, ignore)
         learned = {"kind": "images", "version": VERSION, "classes": names, "form": asdict(form)}
         learned |= {"masks": {"values": coding, "threshold": cut}}
     ends = np.cumsum([len(own) for own in pairs.values()])
@@ -79,7 +79,7 @@ def from_mask_folder(
         parts = from_arrays({"row": np.arange(len(files))}, partition, seed)
         rows = {client_id: part["row"] for client_id, part in parts.items()}
     check_rows_fit(rows, form, root)
-    source = _MaskSource(Ids(rows), rows, files, None, form, False, drawn, **learned["masks"])
+    source = _MaskSource(Ids(rows), rows, files, None, form, False, mask_files, **learned["masks"])
     return Federation(source, classes=learned["classes"], encoding=learned)
 
 

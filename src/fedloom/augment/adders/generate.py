@@ -111,7 +111,9 @@ class Generate(ByClass):
             classes = self._classify(rows, rng)
         else:
             classes = self._plan(held, self._offered(held, num_classes), examples, rng)
-            rows = (self._make if self.labeler is None else self._sift)(classes, own, num_classes, rng)
+            rows = (self._make if self.labeler is None else self._rejection_sample)(
+                classes, own, num_classes, rng
+            )
         made = {name: rows, context.label: base.labels_like(classes, own_labels)}
         if (weight := context.sample_weight) is not None and weight in examples:
             made[weight] = np.ones((len(rows), *examples[weight].shape[1:]), examples[weight].dtype)
@@ -171,7 +173,9 @@ class Generate(ByClass):
             raise DataError("A labeler with one output must give class ids or probabilities. Add a sigmoid.")
         return (scores[:, 0] > 0.5).astype(int)
 
-    def _sift(self, wanted: Array, own: Array, num_classes: int | None, rng: np.random.Generator) -> Array:
+    def _rejection_sample(
+        self, wanted: Array, own: Array, num_classes: int | None, rng: np.random.Generator
+    ) -> Array:
         """Draw until the labeler has found a row of each wanted class."""
         rows, found = np.empty((len(wanted), *own.shape[1:]), own.dtype), np.zeros(len(wanted), bool)
         fruitless = 0

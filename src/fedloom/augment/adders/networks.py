@@ -220,17 +220,17 @@ class NoiseNetwork:
     def __call__(self, labels: Array, num_classes: int | None, rng: np.random.Generator) -> Array:
         count, shape = len(labels), self._shape
         if self._conditioning in ("none", "ids"):
-            told = [labels.reshape(count, *self._id_shape)] if self.conditional else []
+            label_inputs = [labels.reshape(count, *self._id_shape)] if self.conditional else []
         else:
             width = self._width or num_classes
             if width is None:
                 raise SettingError("Say how wide the generator's one-hot labels are, with num_classes=.")
-            told = [np.asarray(labels[:, None] == np.arange(width), np.float32)]
+            label_inputs = [np.asarray(labels[:, None] == np.arange(width), np.float32)]
             if self._input_width:
                 shape = (self._input_width - width, *shape[1:])
-        inputs = [rng.standard_normal((count, *shape), np.float32), *told]
+        inputs = [rng.standard_normal((count, *shape), np.float32), *label_inputs]
         if self._conditioning == "joined":
-            one_hot = told[0].reshape(count, -1, *(1,) * (len(shape) - 1))
+            one_hot = label_inputs[0].reshape(count, -1, *(1,) * (len(shape) - 1))
             inputs = [np.concatenate([inputs[0], one_hot], axis=1)]
         return self._network(inputs[::-1] if self._labels_first else inputs, rng)
 

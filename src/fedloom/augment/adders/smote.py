@@ -149,7 +149,7 @@ def _draw_neighbors(points: Array, origins: Array, neighbors: int, rng: np.rando
     points = _centred(points)  # This keeps the expanded square below accurate.
     norms = np.square(points).sum(axis=1)
     # Rounding, which differs with the units, would otherwise choose among points that are equally far.
-    handicaps = 1 + _TIES * np.linspace(0, 1, len(points))
+    tie_breakers = 1 + _TIES * np.linspace(0, 1, len(points))
 
     ranks, chosen = rng.integers(neighbors, size=len(origins)), np.empty_like(origins)
     distinct, places = np.unique(origins, return_inverse=True)
@@ -160,7 +160,7 @@ def _draw_neighbors(points: Array, origins: Array, neighbors: int, rng: np.rando
         distances = -2 * points[block] @ points.T
         distances += norms + _TIES**2
         distances += norms[block, None]
-        distances *= handicaps
+        distances *= tie_breakers
         distances[np.arange(len(block)), block] = np.inf
         nearest = np.sort(np.argpartition(distances, neighbors - 1)[:, :neighbors])
         chosen[group] = nearest[places[group] - start, ranks[group]]

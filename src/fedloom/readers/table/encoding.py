@@ -196,7 +196,7 @@ def encode(
             "columns of x for each feature. Leave it out with drop=, or number its values for an embedding with "
             "embed=."
         )
-    x, lines, filled = np.zeros((rows, width)), dict[int, Array](), []
+    x, by_place, filled = np.zeros((rows, width)), dict[int, Array](), []
     starts = accumulate([0, *widths])
     for place, feature, column, values in zip(starts, features, columns, numbers, strict=False):
         if values is None:
@@ -209,13 +209,13 @@ def encode(
         if feature["fill"] is not None and missing.any():
             filled.append(f"{quoted(column.name)} ({int(missing.sum()):,})")
             values = values if by_mean else np.where(missing, feature["fill"], values)
-        lines[place] = values
-    places = slice(None) if len(lines) == x.shape[1] else list(lines)
+        by_place[place] = values
+    places = slice(None) if len(by_place) == x.shape[1] else list(by_place)
     # A block at a time, so that the rows being written stay in the processor's cache.
-    block = max(512, 2**16 // max(len(lines), 1))
-    for start in range(0, rows if lines else 0, block):
+    block = max(512, 2**16 // max(len(by_place), 1))
+    for start in range(0, rows if by_place else 0, block):
         taken = slice(start, start + block) if order is None else order[start : start + block]
-        x[start : start + block, places] = np.array([line[taken] for line in lines.values()]).T
+        x[start : start + block, places] = np.array([values[taken] for values in by_place.values()]).T
     filled = list(dict.fromkeys(filled))
     return x, ", ".join(filled[:12]) + (", ..." if len(filled) > 12 else "")
 

@@ -57,7 +57,7 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def _essence(word: str) -> str | Decimal:
+def _normal_form(word: str) -> str | Decimal:
     if len(word) == 1 and word.isalpha():
         return word  # As codes, a and A do differ.
     word = fold(word)
@@ -67,11 +67,11 @@ def _essence(word: str) -> str | Decimal:
 
 def respelled(words: Iterable[str], known: Iterable[str]) -> dict[str, str | None]:
     """For each word, the one known word that differs only in how it is written, as `Low.` and `low` do."""
-    by_essence: dict[str | Decimal, str | None] = {}
+    by_form: dict[str | Decimal, str | None] = {}
     for word in known:
-        essence = _essence(word)
-        by_essence[essence] = None if essence in by_essence else word
-    return {word: by_essence.get(_essence(word)) for word in words}
+        form = _normal_form(word)
+        by_form[form] = None if form in by_form else word
+    return {word: by_form.get(_normal_form(word)) for word in words}
 
 
 def two_spellings(words: Iterable[str], *, are_ids: bool = False) -> tuple[str, str] | None:

@@ -91,7 +91,7 @@ def save_to_sql_client_data(
     if (splits := split_names_by_client_id) is None:
         splits = dict.fromkeys(given, "default_split")
     clients = ClientData.from_clients_and_tf_fn(given, dataset_fn)
-    with cache.landing(path) as partial, closing(sqlite3.connect(partial)) as database, database:
+    with cache.writing(path) as partial, closing(sqlite3.connect(partial)) as database, database:
         database.executescript(_TABLES)
         first = None
         for client_id, key in zip(given, Ids(map(plain_id, given)), strict=True):
