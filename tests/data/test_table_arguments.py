@@ -18,15 +18,6 @@ CLEAN = "site,age,colour,sick\na,10,red,yes\na,20,blue,no\nb,30,red,no\n"
 EXPECTED = {"a": ([[10, 0, 1], [20, 1, 0]], [1, 0]), "b": ([[30, 0, 1]], [0])}
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="table.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
 def contents(clients):
     return {key: (rows["x"].tolist(), rows["y"].tolist()) for key, rows in clients.items()}
 

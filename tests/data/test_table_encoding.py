@@ -10,15 +10,6 @@ import fedloom as fl
 
 
 @pytest.fixture
-def write(tmp_path):
-    def write(text, name="table.csv"):
-        (tmp_path / name).write_text(text, encoding="utf-8")
-        return tmp_path / name
-
-    return write
-
-
-@pytest.fixture
 def train(write):
     path = write("site,age,colour,sick\na,10,red,yes\nb,?,blue,no\na,40,,no\n", "train.csv")
     with pytest.warns(fl.FedloomWarning, match=r'"age" \(1\)'):
