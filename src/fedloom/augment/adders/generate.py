@@ -111,9 +111,8 @@ class Generate(ByClass):
             classes = self._classify(rows, rng)
         else:
             classes = self._plan(held, self._offered(held, num_classes), examples, rng)
-            rows = (self._make if self.labeler is None else self._rejection_sample)(
-                classes, own, num_classes, rng
-            )
+            make = self._make if self.labeler is None else self._rejection_sample
+            rows = make(classes, own, num_classes, rng)
         made = {name: rows, context.label: base.labels_like(classes, own_labels)}
         if (weight := context.sample_weight) is not None and weight in examples:
             made[weight] = np.ones((len(rows), *examples[weight].shape[1:]), examples[weight].dtype)
