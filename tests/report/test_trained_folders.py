@@ -127,6 +127,20 @@ def test_a_bare_run_shows_its_privacy_and_goes_on_afterwards(tmp_path, page_of):
     assert simulation.run(3, out=tmp_path).state.round == 3
 
 
+def test_privacy_hides_the_targets_statistics_and_the_ids_in_a_clock(tmp_path, page_of):
+    pytest.importorskip("dp_accounting")
+    rows = {"x": np.ones((2, 3), np.float32), "y": np.array([4000.0, 4642.0])}  # Their mean is 4321.
+    clients = fl.from_clients({"ward-a": rows, "ward-b": rows})
+    model = fl.Model(lambda: Linear()((3,), 1), "mse", target_scale=fl.Standardize.fit(clients, "y"))
+    clock = fl.Clock(dict.fromkeys(clients, 5.0), fl.conditions.LogNormal(7.0))
+    for name, aggregator in ("open", None), ("private", fl.aggregate.DifferentialPrivacy(1.0, 1.0)):
+        algorithm = fl.algorithms.fedavg(fl.optim.SGD(0.1), aggregator=aggregator, weighting="uniform")
+        fl.Simulation(model, clients, algorithm, clock=clock).run(0, out=tmp_path / name)
+        shown = str(page_of(tmp_path / name).rows)
+        assert ("mean=[4321.0]" in shown, "ward-a" in shown) == (name == "open",) * 2
+        assert "bandwidth=LogNormal(median=7.0)" in shown
+
+
 def test_an_unfinished_run_is_shown_as_far_as_it_got(tmp_path, page_of):
     test, history = _images(30, 9), []
 

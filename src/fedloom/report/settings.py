@@ -9,12 +9,14 @@ from fedloom.report import words
 from fedloom.report.page import Section, Table
 from fedloom.report.subject import Cell, Subject
 from fedloom.runs.fingerprints import digest
+from fedloom.runs.settings import LINE
 
 _ARRAY = re.compile(r"(.*), ([0-9a-f]{6})[0-9a-f]{10}")
-_FITTED = ("preprocess", "class_weight", "loss_weights")
+_FITTED = ("preprocess", "class_weight", "loss_weights", "target_scale")
 """A model's arguments that may hold statistics of the clients."""
-_BY_CLIENT = ("batch_size", "epochs", "steps", "rate_scale", "clients", "weights")
+_BY_CLIENT = {"batch_size", "epochs", "steps", "rate_scale", "clients", "weights"}
 """Arguments that may list clients, or give each a value, such as its size."""
+_BY_CLIENT |= {"speed", "bandwidth", "available"}  # A clock's.
 _HIDDEN = "not shown under privacy"
 
 
@@ -79,12 +81,18 @@ def _without_ids(value: Any, *, in_objective: bool = False) -> Any:
         return _HIDDEN if in_objective else list(map(_without_ids, value))
     if not isinstance(value, dict):
         return value
+    if value.get("kind") == "fedloom.Standardize":
+        return _HIDDEN
     return {
         key: _HIDDEN
-        if key in _BY_CLIENT and isinstance(each, dict | list)
+        if key in _BY_CLIENT and _may_name_clients(each)
         else _without_ids(each, in_objective=in_objective or key == "objective")
         for key, each in value.items()
     }
+
+
+def _may_name_clients(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, dict) and value.get("kind") != "fedloom.LogNormal")
 
 
 def _written(value: Any) -> str:
@@ -99,7 +107,7 @@ def _written(value: Any) -> str:
     parts = dict(value)
     kind = re.sub(r"^(fedloom|keras)\.", "", str(parts.pop("kind" if "kind" in parts else "type", "")))
     parts.pop("<code>", None)  # In folders of 0.1.
-    if line := parts.pop("<line>", None):
+    if line := parts.pop(LINE, None):
         kind += f" at line {line}"  # Nothing else tells one lambda from another.
     inside = ", ".join(
         f"{key}="
