@@ -121,6 +121,32 @@ def test_only_a_model_that_the_server_trained_is_exported(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_model_with_no_loss_has_baselines(tmp_path):
+    def reconstruction(net, batch, local):
+        return fl.ops.mean((net(batch["x"]) - batch["x"]) ** 2)
+
+    def clients(rows):
+        return fl.from_clients({"a": {"x": rows[::2]}, "b": {"x": rows[1::2]}})
+
+    outcome = Experiment(
+        clients(X[:20]),
+        fl.Model(lambda: nn.Linear(2, 2), None, target=None),
+        fl.algorithms.fedavg(SGD, objective=reconstruction),
+        2,
+        validation=clients(X[20:40]),
+        test=clients(X[40:]),
+        baselines=["local", "central"],
+        training={"patience": 2},
+    ).run(tmp_path)
+    weights, pooled = outcome.training().best().weights, outcome.baselines["pooled"]
+    errors = X[40:] @ weights["weight"].T + weights["bias"] - X[40:]
+    assert pooled["federated"]["objective"] == pytest.approx(np.mean(errors**2), rel=1e-5)
+    # With one full batch a round, FedAvg is gradient descent on all the rows.
+    assert pooled["central"]["objective"] == pytest.approx(np.mean(errors**2), rel=1e-5)
+    assert outcome.clients()["baselines"]["intervals"] == {}
+
+
+@pytest.mark.slow
 def test_a_private_report_names_the_objective_without_its_statistics(tmp_path):
     privacy = fl.aggregate.DifferentialPrivacy(1.0, noise_multiplier=1.0)
     objective = Scaled(2.0, priors=(0.4321, 0.5679))

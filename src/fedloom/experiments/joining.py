@@ -62,6 +62,7 @@ def compare(
     trained, budget = trained_baselines(sim, run, kinds, choose=goal and _best_by(sim, goal, validation))
     models = {"federated": Models.of(sim, run.state), **trained}
     has_intervals = "local" in models and isinstance(test, Federation) and len(clients) <= _MOST_CLIENTS
+    has_intervals &= bool(sim.model.heads)  # An objective has no value for each row, to resample.
     if has_intervals:
         own = dict(zip(clients, _weights(models["local"], list(clients)), strict=True))
         models["local"] = replace(models["local"], own=lambda ids: map(own.__getitem__, ids))
@@ -82,6 +83,7 @@ def compare(
 
 def _best_by(sim: Simulation, goal: Goal, validation: Data | None) -> Choose:
     assert validation is not None
+    goal = goal if sim.model.heads else goal._replace(metric="objective")
 
     def choose(client_id: str | None, candidates: Any) -> Tree:
         """A client alone has only its own validation rows, if it has any."""
