@@ -108,6 +108,10 @@ def test_the_first_file_runs_as_it_is_and_is_never_overwritten(command, tmp_path
     assert command("init", file).exit_code == 1 and file.read_text() == "mine"
 
 
+def test_init_names_an_option_as_it_is_typed(command, tmp_path):
+    assert "--date-format is about" in command("init", tmp_path / "new.toml", "--date-format", "%Y").output
+
+
 @pytest.mark.slow
 def test_running_again_goes_on_or_is_refused(file, command, contents, tmp_path):
     folder = tmp_path / "runs" / "trial"

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedloom.cli.sources import kind_of, open_source, table_arguments, with_options
+from fedloom.cli.sources import flag, given_options, kind_of, open_source, table_arguments, with_options
 from fedloom.errors import SettingError, quoted
 
 _READERS = {
@@ -43,14 +43,14 @@ _OPTIONS += " positive dates date_format"
 @with_options(_OPTIONS.split())
 def init(file: File = Path("experiment.toml"), data: Data = None, **options: Any) -> None:
     """Write a commented experiment file that runs as it is."""
-    given = {name: value for name, value in options.items() if value not in (None, [])}
+    given = given_options(options)
     file = file.expanduser()
     if file.exists():
         raise SettingError(f"{quoted(file)} is there already, and was left alone. Name another file.")
     if data is not None:
         tables = _tables_for(data, file.absolute().parent, given)
     elif given:
-        raise SettingError(f"--{next(iter(given))} is about a table. Give it with --data.")
+        raise SettingError(f"{flag(next(iter(given)))} is about a table. Give it with --data.")
     else:
         tables = {
             "data": _SAMPLE,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import fedloom as fl
-from fedloom.cli.sources import table_arguments, with_options
+from fedloom.cli.sources import given_options, table_arguments, with_options
 from fedloom.errors import quoted, user_code
 
 _OPTIONS = "separator skip header decimal charset sheet missing replace date_format"
@@ -40,8 +40,7 @@ def predict(
     from fedloom.experiments.file.catalogue import run_code
     from fedloom.experiments.models import is_network
 
-    given = {name: value for name, value in options.items() if value not in (None, [])}
-    reading = table_arguments(given | ({"keep": keep} if keep else {}))
+    reading = table_arguments(given_options(options | {"keep": keep}))
     with redirect_stdout(sys.stderr):
         network, prepare = (run_code(each, Path.cwd()) if each else None for each in (net, preprocess))
         with user_code(f"--net {net}"):

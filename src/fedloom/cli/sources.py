@@ -88,6 +88,15 @@ def with_options(names: Iterable[str]) -> Callable[[_Command], _Command]:
     return add
 
 
+def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value not in (None, [])}
+
+
+def flag(name: str) -> str:
+    """An option as it is typed."""
+    return f"--{name.replace('_', '-')}"
+
+
 def kind_of(source: str) -> str:
     """Which way to read a path or a pattern: "format", "files", "images" or "table"."""
     from fedloom.readers.files import SUFFIXES
@@ -111,10 +120,11 @@ def kind_of(source: str) -> str:
 
 def open_source(source: str, kind: str, **options: Any) -> "fl.Federation":
     """The clients. `options` are the command's, by name; one that would have no effect is refused."""
-    given = {name: value for name, value in options.items() if value is not None and value != []}
+    given = given_options(options)
     if unused := sorted(name for name in given if kind not in OPTIONS[name].kinds):
-        option = unused[0].replace("_", "-")
-        raise SettingError(f"{quoted(source)} is {_KINDS[kind]}, so --{option} does not apply. Leave it out.")
+        raise SettingError(
+            f"{quoted(source)} is {_KINDS[kind]}, so {flag(unused[0])} does not apply. Leave it out."
+        )
     if kind == "format":
         return fl.load(source, given.get("split"), features=dict(map(_feature, given.get("feature", ()))))
     if "classes" in given:
