@@ -8,7 +8,7 @@ import fedloom as fl
 from fedloom import conditions, sampling
 from fedloom.experiments import CNN, load_experiment, load_study
 from fedloom.experiments.file.building import check
-from fedloom.experiments.file.catalogue import ROOMS, catalogue
+from fedloom.experiments.file.catalogue import NAMESPACES, catalogue
 
 ARMS = ["study.arms.plain={}", "study.arms.other={}"]
 
@@ -46,7 +46,7 @@ def test_tables_are_calls_of_the_python_api(file):
 def test_every_default_of_the_api_can_be_written_in_a_file():
     defaults = [
         parameter
-        for maker in catalogue([*ROOMS, "data", "networks"]).values()
+        for maker in catalogue([*NAMESPACES, "data", "networks"]).values()
         for parameter in inspect.signature(maker).parameters.values()
         if type(parameter.default) in (bool, int, float, str)
     ]

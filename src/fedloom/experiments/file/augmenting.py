@@ -60,12 +60,12 @@ class _Steps(Builder):
         self.put_off.add(key)
         return {"pool": self.pool.examples if self.pool else {"x": np.zeros((1, 1)), "y": np.zeros(1, int)}}
 
-    def value(self, value: Any, hint: Any, key: str, rooms: Any = ()) -> Any:
+    def value(self, value: Any, hint: Any, key: str, namespaces: Any = ()) -> Any:
         if not key.endswith(".generator") or not isinstance(value, str | dict):
-            return super().value(value, hint, key, rooms)
+            return super().value(value, hint, key, namespaces)
         name, given = typed(value, key)
         if is_code(name):
-            return super().value(value, hint, key, rooms)
+            return super().value(value, hint, key, namespaces)
         if name in (kinds := catalogue(["generators"])):
             return self._trained(kinds[name], given, key)
         with at(key):

@@ -11,7 +11,7 @@ from typing import Any, ForwardRef, Literal, Union, get_args, get_origin
 
 from fedloom.errors import SettingError, name_of, quoted
 from fedloom.experiments.file.catalogue import (
-    ROOMS,
+    NAMESPACES,
     catalogue,
     is_code,
     kinds_for,
@@ -46,14 +46,16 @@ class Builder:
     folder: Path
     may_run_code: bool = True
 
-    def make(self, table: Any, key: str, rooms: Sequence[str], kinds: Sequence[type] | None = None) -> Any:
+    def make(
+        self, table: Any, key: str, namespaces: Sequence[str], kinds: Sequence[type] | None = None
+    ) -> Any:
         """The object that a table describes, of one of `kinds`. A bare name is a table with only a type."""
         if is_code(table):
             return self.code(table, key)
         kind, given = typed(table, key)
-        maker = self.maker(kind, key, rooms, kinds)
+        maker = self.maker(kind, key, namespaces, kinds)
         supplied = self.supplied(maker, key)
-        arguments = self.arguments(given, parameters_of(maker, but=supplied), key, rooms)
+        arguments = self.arguments(given, parameters_of(maker, but=supplied), key, namespaces)
         with at(key):
             if maker is Clock and isinstance(arguments.get("table"), str):
                 arguments["table"] = path_in(self.folder, arguments["table"])
@@ -64,13 +66,13 @@ class Builder:
         return {}
 
     def maker(
-        self, name: str, key: str, rooms: Sequence[str], kinds: Sequence[type] | None = None
+        self, name: str, key: str, namespaces: Sequence[str], kinds: Sequence[type] | None = None
     ) -> Callable[..., Any]:
         if is_code(name):
             if not callable(found := self.code(name, f"{key}.type")):
                 raise SettingError(f"{key}.type: {quoted(name)} is not a function or a class.")
             return found  # type: ignore[no-any-return]
-        if name not in (known := catalogue(rooms)):
+        if name not in (known := catalogue(namespaces)):
             fitting = [each for each, maker in known.items() if kinds is None or makes(maker, kinds)]
             raise SettingError(f'{key}.type: {unknown("type", name, fitting)} Your own is "file.py:name".')
         return known[name]
@@ -84,7 +86,7 @@ class Builder:
             return run_code(reference, self.folder)
 
     def arguments(
-        self, given: Any, parameters: Mapping[str, Parameter], key: str, rooms: Sequence[str] = ()
+        self, given: Any, parameters: Mapping[str, Parameter], key: str, namespaces: Sequence[str] = ()
     ) -> dict[str, Any]:
         """A table's values, checked against the parameters and built."""
         if not isinstance(given, dict):
@@ -99,19 +101,21 @@ class Builder:
                 if name not in given and parameter.default is parameter.empty:
                     raise SettingError(f"the key {quoted(name)} is missing.")
         return {
-            name: self.value(value, named[name].annotation if name in named else Any, f"{key}.{name}", rooms)
+            name: self.value(
+                value, named[name].annotation if name in named else Any, f"{key}.{name}", namespaces
+            )
             for name, value in given.items()
         }
 
-    def value(self, value: Any, hint: Any, key: str, rooms: Sequence[str] = ()) -> Any:
-        """`rooms` are those of the enclosing call, where a type is looked for first if `hint` names none."""
-        choices, own = _choices(hint), _rooms_of(hint)
+    def value(self, value: Any, hint: Any, key: str, namespaces: Sequence[str] = ()) -> Any:
+        """`namespaces` are those of the enclosing call, where a type is looked for first if `hint` names none."""
+        choices, own = _choices(hint), _namespaces_of(hint)
         kinds = kinds_for(choices if own else [], key)
         # TOML has no null, so "none" stands for it where no other text could be meant.
         if value == "none" and NoneType in choices and not _fits(value, choices):
             return None
         if is_code(value) or (isinstance(value, dict) and "type" in value):
-            return self.make(value, key, own or [*rooms, *ROOMS], kinds)
+            return self.make(value, key, own or [*namespaces, *NAMESPACES], kinds)
         if isinstance(value, dict | str) and own and str not in choices:
             return self.make(value, key, own, kinds)
         with at(key):
@@ -119,8 +123,8 @@ class Builder:
         match value, [get_args(each) for each in choices if type(value) in _kind(each)[0]]:
             case list(), hints:
                 item = hints[0][0] if len(hints) == 1 == len(hints[0]) else Any
-                return [self.value(each, item, f"{key}.{i}", rooms) for i, each in enumerate(value)]
-            case dict(), [(_, item)] if _rooms_of(item):
+                return [self.value(each, item, f"{key}.{i}", namespaces) for i, each in enumerate(value)]
+            case dict(), [(_, item)] if _namespaces_of(item):
                 return {name: self.value(each, item, f"{key}.{name}") for name, each in value.items()}
         return value
 
@@ -151,10 +155,12 @@ def _choices(hint: Any) -> list[Any]:
     return [Any if hint in (Parameter.empty, object) or isinstance(hint, str | ForwardRef) else hint]
 
 
-def _rooms_of(hint: Any) -> list[str]:
+def _namespaces_of(hint: Any) -> list[str]:
     """Those that make a class among the alternatives public."""
     classes = [each for each in _choices(hint) if inspect.isclass(each)]
-    return [room for room in ROOMS if any(each in classes for each in public(room).values())]
+    return [
+        namespace for namespace in NAMESPACES if any(each in classes for each in public(namespace).values())
+    ]
 
 
 def _literals(choices: list[Any]) -> list[Any]:

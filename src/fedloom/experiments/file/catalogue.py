@@ -1,4 +1,4 @@
-"""What a `type` can name: whatever a room makes public, or the user's own code."""
+"""What a `type` can name: whatever a namespace makes public, or the user's own code."""
 
 import importlib.util
 import inspect
@@ -16,7 +16,7 @@ from fedloom.experiments.messages import unknown
 from fedloom.experiments.models import CNN, MLP, Linear
 from fedloom.runs.fingerprints import digest
 
-ROOMS = (
+NAMESPACES = (
     "partition",
     "algorithms",
     "optim",
@@ -33,28 +33,30 @@ _READERS = ("from_table", "from_image_folder", "from_mask_folder", "from_files",
 _CODE = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
 
 
-def catalogue(rooms: Iterable[str]) -> dict[str, Callable[..., Any]]:
-    """What can be called, by name. Of two with one name, the earlier room's counts."""
+def catalogue(namespaces: Iterable[str]) -> dict[str, Callable[..., Any]]:
+    """What can be called, by name. Of two with one name, the earlier namespace's counts."""
     found: dict[str, Any] = {}
-    for room in rooms:
-        found |= {name: each for name, each in public(room).items() if name not in found and _is_maker(each)}
+    for namespace in namespaces:
+        found |= {
+            name: each for name, each in public(namespace).items() if name not in found and _is_maker(each)
+        }
     return found
 
 
-def public(room: str) -> dict[str, Any]:
+def public(namespace: str) -> dict[str, Any]:
     """The names in a public package's `__all__`, or in one of a few other groups."""
-    match room:
+    match namespace:
         case "networks":
             return {"Linear": Linear, "MLP": MLP, "CNN": CNN}
         case "generators":
             return {name: each for name, each in public("generative").items() if hasattr(each, "train")}
         case "Ray" | "Clock":
-            return {room: getattr(fl, room)}
+            return {namespace: getattr(fl, namespace)}
         case "data":
             return {name: getattr(fl, name) for name in _READERS} | public("datasets")
         case "losses":
             return dict(inspect.getmembers(import_module("keras").losses, inspect.isclass))
-    return {name: getattr(getattr(fl, room), name) for name in getattr(fl, room).__all__}
+    return {name: getattr(getattr(fl, namespace), name) for name in getattr(fl, namespace).__all__}
 
 
 def kinds_for(hints: Iterable[Any], key: str) -> list[type]:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from fedloom.errors import SettingError, quoted
-from fedloom.experiments.file.catalogue import ROOMS, catalogue, is_code
+from fedloom.experiments.file.catalogue import NAMESPACES, catalogue, is_code
 
 Table: TypeAlias = dict[str, Any]
 
-_TYPED = (*ROOMS, "networks", "data", "generators")
+_TYPED = (*NAMESPACES, "networks", "data", "generators")
 
 
 def read_tables(path: Path) -> Table:
