@@ -1,6 +1,5 @@
 """The generators' scores, and some of their samples."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from fedloom.report.clients import are_images
 from fedloom.report.costs import epsilon_words
 from fedloom.report.page import Section, Table
 from fedloom.report.subject import Record, Subject
+from fedloom.results.gains import mean_of
 from fedloom.results.generated import read_generated
 
 _SCORES = {"Usefulness": "accuracy", "Variety": "recall", "Realism": "precision"}
@@ -76,8 +76,8 @@ def _epsilon(seeds: Sequence[dict[str, Any]]) -> str:
 
 def _scores(seeds: list[dict[str, float | None]]) -> list[str]:
     def mean(key: str) -> str:
-        values = [value for each in seeds if (value := each.get(key)) is not None]
-        return f"{statistics.fmean(values):.1%}" if values else words.MISSING
+        value = mean_of(each.get(key) for each in seeds)
+        return words.MISSING if value is None else f"{value:.1%}"
 
     return [*(f"{mean(key)} ({mean(f'real_{key}')})" for key in _SCORES.values()), mean("nearer_train")]
 

@@ -1,7 +1,6 @@
 """Whether each client gains by joining."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
@@ -10,7 +9,7 @@ from fedloom.data.describe import short_name
 from fedloom.report import page, words
 from fedloom.report.page import Picture, Section, Table
 from fedloom.report.subject import Subject
-from fedloom.results.gains import direction, interval, is_share
+from fedloom.results.gains import direction, interval, is_share, mean_of
 from fedloom.results.joining import KINDS, Comparison, comparisons
 from fedloom.results.outcome import Outcome
 
@@ -31,7 +30,7 @@ def joining(subject: Subject) -> Section | None:
             *subject.names_of(cell).values(),
             name,
             *(
-                words.value(_mean([_pooled(run)[kind].get(name) for run in cell.outcomes]), name)
+                words.value(mean_of(_pooled(run)[kind].get(name) for run in cell.outcomes), name)
                 for kind in kinds
             ),
         ]
@@ -77,11 +76,6 @@ def _pooled(outcome: Outcome) -> dict[str, dict[str, float | None]]:
     return dict((outcome.baselines or {})["pooled"])
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
-
-
 def _over_seeds(outcomes: Sequence[Outcome], metric: str) -> list[Comparison]:
     """A partition makes other clients under each seed, so only the data's own can be followed."""
     if len(outcomes) == 1:
@@ -93,10 +87,10 @@ def _over_seeds(outcomes: Sequence[Outcome], metric: str) -> list[Comparison]:
     found = []
     for client, runs in by_client.items():
         gains = [run.gain for run in runs if run.gain is not None]
-        values = {kind: _mean([run.values[kind] for run in runs]) for kind in runs[0].values}
+        values = {kind: mean_of(run.values[kind] for run in runs) for kind in runs[0].values}
         low, high = interval(gains)
         ends = None if low is None or high is None else (low, high)
-        found.append(Comparison(client, runs[0].rows, values, _mean(gains), ends))
+        found.append(Comparison(client, runs[0].rows, values, mean_of(gains), ends))
     return found
 
 

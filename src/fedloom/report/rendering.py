@@ -2,6 +2,7 @@
 
 import base64
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jinja2
@@ -15,7 +16,7 @@ from fedloom.report.finding import finding, results
 from fedloom.report.generators import generators
 from fedloom.report.joining import joining
 from fedloom.report.latex import tables_of
-from fedloom.report.page import WIDEST
+from fedloom.report.page import WIDEST, Section
 from fedloom.report.privacy import protection
 from fedloom.report.probabilities import probabilities
 from fedloom.report.settings import settings
@@ -24,6 +25,29 @@ from fedloom.results.figure import rendered
 from fedloom.results.study import printable
 
 PAGE = "report.html"
+
+_SECTIONS: Sequence[Callable[[Subject], Section | None]] = (
+    results,
+    joining,
+    curves,
+    holdings,
+    spread,
+    confusion,
+    probabilities,
+    samples,
+    generators,
+    costs,
+    settings,
+)
+_PRIVATE_SECTIONS: Sequence[Callable[[Subject], Section | None]] = (
+    results,
+    curves,
+    generators,
+    costs,
+    settings,
+)
+"""The others show clients' rows, ids or exact counts."""
+
 # In an SVG, text stays text, so the reader's own fonts draw any script. The salt makes the files repeat.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "fedloom", "svg.image_inline": True, "text.usetex": False}
 _STYLE |= {"pdf.fonttype": 42}  # Publishers refuse the default, Type 3.
@@ -50,20 +74,8 @@ def files_of(folder: Path, title: str | None, latex: bool) -> dict[str, bytes]:
 
 
 def _contents(subject: Subject, title: str | None, latex: bool) -> dict[str, bytes]:
-    of_clients = [] if subject.is_private else [holdings, spread, confusion, probabilities, samples]
-    sections = [
-        each
-        for make in (
-            results,
-            *[joining] * (not subject.is_private),
-            curves,
-            *of_clients,
-            generators,
-            costs,
-            settings,
-        )
-        if (each := make(subject))
-    ]
+    shown = _PRIVATE_SECTIONS if subject.is_private else _SECTIONS
+    sections = [section for make in shown if (section := make(subject))]
     files = {}
     for picture in (picture for section in sections for picture in section.pictures):
         files[f"{picture.name}.png"] = rendered(picture.figure, "png", 160)

@@ -80,10 +80,10 @@ def measures_of(run: Outcome, metric: str, sign: int, last_rounds: int, target: 
     ranked = sorted(_known(row.get(metric) for row in run.clients()["results"].values()), reverse=sign < 0)
     sent = sum(count for name, count in run.costs.items() if name.endswith(("bytes_up", "bytes_down")))
     return Measures(
-        _mean(last) if all(map(math.isfinite, last)) else None,
+        mean_of(last) if all(map(math.isfinite, last)) else None,
         len(last) or None,
         first,
-        _mean(ranked[: math.ceil(len(ranked) / 10)]) if sign else None,
+        mean_of(ranked[: math.ceil(len(ranked) / 10)]) if sign else None,
         sent if "bytes_up" in run.costs else None,
         seconds,
     )
@@ -98,14 +98,14 @@ def with_measures(gain: Gain, runs: Sequence[Measures]) -> Gain:
     seconds = statistics.median_high(times) if times else math.inf
     return replace(
         gain,
-        last_mean=_mean(last),
+        last_mean=mean_of(last),
         last_sd=_sd(last),
         last_evaluations=min(counts, default=None),
         rounds_to_target=int(median) if math.isfinite(median) else None,
         reached=sum(map(math.isfinite, rounds)) if rounds else None,
-        worst_tenth=_mean(worst),
+        worst_tenth=mean_of(worst),
         worst_sd=_sd(worst),
-        bytes=_mean(sent),
+        bytes=mean_of(sent),
         time_to_target=seconds if math.isfinite(seconds) else None,
     )
 
@@ -123,8 +123,8 @@ def gain_of(
     differences = [value - bases[seed] for seed, value in values.items() if seed in bases]
     pairs = [(run.pairing, baseline[seed].pairing) for seed, run in own.items() if seed in baseline]
     differs = dict.fromkeys(part for ours, theirs in pairs for part in ours if ours[part] != theirs.get(part))
-    skew = _mean([run.data["skew"] for run in own.values() if run.data["skew"] is not None])
-    mean, gain, (low, high) = _mean(list(values.values())), _mean(differences), interval(differences)
+    skew = mean_of(run.data["skew"] for run in own.values())
+    mean, gain, (low, high) = mean_of(values.values()), mean_of(differences), interval(differences)
     found = Gain(condition, arm, skew, len(values), mean, len(differences), gain, low, high, tuple(differs))
     return replace(
         found, sd=_sd(list(values.values())), calibrated=any(run.calibration for run in own.values())
@@ -141,6 +141,11 @@ def interval(differences: Sequence[float]) -> tuple[float, float] | tuple[None, 
     return mean - reach, mean + reach
 
 
+def mean_of(values: Iterable[float | None]) -> float | None:
+    """Of those that are known."""
+    return statistics.fmean(known) if (known := _known(values)) else None
+
+
 def is_share(metric: str) -> bool:
     """Whether a metric runs from 0 to 1, and so is spoken of in percent and points."""
     words = set(metric.lower().split("_"))
@@ -155,10 +160,6 @@ def direction(metric: str) -> int:
 
 def _values(runs: Mapping[int, Outcome], metric: str) -> dict[int, float]:
     return {seed: run.test[metric] for seed, run in runs.items() if run.test.get(metric) is not None}
-
-
-def _mean(values: Sequence[float]) -> float | None:
-    return statistics.fmean(values) if values else None
 
 
 def _sd(values: Sequence[float]) -> float | None:
