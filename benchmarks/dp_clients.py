@@ -7,7 +7,7 @@ import argparse
 import statistics
 from functools import cache
 
-import numpy as np
+from fashion import fashion_mnist
 from torch import nn
 
 import fedloom as fl
@@ -22,13 +22,7 @@ def main():
     parser.add_argument("--data")
     parser.add_argument("--seeds", type=int, default=5)
     given = parser.parse_args()
-    # Scaled by fixed numbers, which cost no privacy.
-    train, test = (
-        rows | {"x": rows["x"] / np.float32(255) - 0.3} for rows in fl.datasets.fashion_mnist(given.data)
-    )
-    validation, train = (
-        {name: train[name][part] for name in train} for part in np.s_[:VALIDATION, VALIDATION:]
-    )
+    train, validation, test = fashion_mnist(given.data, VALIDATION)
     model = fl.Model(lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), "cross_entropy", ["accuracy"])
 
     @cache

@@ -9,7 +9,7 @@ import statistics
 from functools import cache, partial
 from itertools import product
 
-import numpy as np
+from fashion import fashion_mnist
 
 import fedloom as fl
 
@@ -34,12 +34,7 @@ def main():
     parser.add_argument("--data")
     parser.add_argument("--seeds", type=int, default=5)
     given = parser.parse_args()
-    train, test = (
-        rows | {"x": rows["x"] / np.float32(255) - 0.3} for rows in fl.datasets.fashion_mnist(given.data)
-    )
-    validation, train = (
-        {name: train[name][part] for name in train} for part in np.s_[:VALIDATION, VALIDATION:]
-    )
+    train, validation, test = fashion_mnist(given.data, VALIDATION)
     model = fl.Model(
         lambda: keras.Sequential([keras.Input((28, 28)), keras.layers.Flatten(), keras.layers.Dense(10)]),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
