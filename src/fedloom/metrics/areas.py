@@ -74,10 +74,8 @@ class Histogram:
             # A stable sort is the fast one on keys that are nearly in order.
             order = np.argsort(keys := self._coarse(keys), kind="stable")
             starts = _starts(keys[order])
-            self.keys, self.counts = keys, counts = (
-                keys[order[starts]],
-                np.add.reduceat(counts[order], starts),
-            )
+            keys, counts = keys[order[starts]], np.add.reduceat(counts[order], starts)
+            self.keys, self.counts = keys, counts
             if len(keys) <= self.room:
                 break
             self.dropped_bits += 1

@@ -85,11 +85,8 @@ class Threaded(_FromKeras):
         """Large outputs become what they add to each variable, if a second sight of them adds the same."""
         if not (is_large(seen.outputs) and self.metric.variables):
             return seen
-        start, once, minus = (
-            self._after(None, None),
-            self._after(None, seen),
-            partial(np.subtract, dtype=float),
-        )
+        start, once = self._after(None, None), self._after(None, seen)
+        minus = partial(np.subtract, dtype=float)
         gain, again = list(map(minus, once, start)), map(minus, self._after(once, seen), once)
         adds = all(np.allclose(a, b, rtol=1e-3, atol=0) for a, b in zip(gain, again, strict=True))
         return gain if adds and any(map(np.any, gain)) else seen

@@ -88,11 +88,8 @@ class RowLedger:
 
     def __init__(self, privacy: DPSGD, kept: Nest, done: int) -> None:
         """`done` is the rounds of the state. Those that the ledger lacks had no noise."""
-        self._privacy, self._clients, self._rounds = (
-            privacy,
-            dict(kept.get("clients", {})),
-            kept.get("rounds", 0),
-        )
+        self._privacy = privacy
+        self._clients, self._rounds = dict(kept.get("clients", {})), kept.get("rounds", 0)
         noises = [float(each) for each in (privacy.prior_noise, kept.get("prior_noise")) if each]
         self._prior = min(noises, default=None)
         self._worst = {"epsilon": 0.0, "delta": 0.0, "secret": True} | kept.get("worst", {})

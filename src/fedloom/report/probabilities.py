@@ -83,10 +83,8 @@ def _calibration(subject: Subject, arms: dict[str, list[Outcome]]) -> Figure:
     figure, axes = _square("Predicted probability", "Share that had the class")
     lines = {"calibrated": axes.plot([0, 1], [0, 1], color="0.6", linewidth=1, linestyle="--")[0]}
     for arm, runs in arms.items():
-        bins, style = (
-            np.sum([(run.curves or {})["calibration"] for run in runs], 0),
-            page.arm_style(subject, arm),
-        )
+        bins = np.sum([(run.curves or {})["calibration"] for run in runs], 0)
+        style = page.arm_style(subject, arm)
         rows, said, came = bins[bins[:, 0] > 0].T
         (lines[arm or "model"],) = axes.plot(said / rows, came / rows, linewidth=1, **style)
         axes.scatter(

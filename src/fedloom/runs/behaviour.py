@@ -22,6 +22,9 @@ from fedloom.training.trainer import Trainer
 from fedloom.trees import Tree
 
 NAME = "behaviour.jsonl"
+Describe: TypeAlias = Callable[[Trainer, dict[str, Any]], Manifest]
+"""From a trainer and the folder's fingerprints so far to the manifest that the program would have."""
+
 Line: TypeAlias = dict[str, Any]
 """Covers the rounds `from` one checkpoint `to` the next. docs/runs.md has its keys; `end` is where it ends."""
 
@@ -40,7 +43,7 @@ class Behaviour:
         folder: Path,
         trainer: Trainer,
         first: State,
-        describe: Callable[[Trainer, dict[str, Any]], Manifest],
+        describe: Describe,
         kept: Manifest | None,
         done: list[int],
     ) -> None:

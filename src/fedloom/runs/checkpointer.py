@@ -2,15 +2,15 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from fedloom.errors import DataError, FedloomError, SettingError, quoted, warn, whole_number
 from fedloom.runs import checkpoints, comparing, manifest
-from fedloom.runs.behaviour import Behaviour
+from fedloom.runs.behaviour import Behaviour, Describe
 from fedloom.runs.checkpoints import Checkpoint
 from fedloom.runs.folder import SECRETS, read_secrets
 from fedloom.runs.history import Goal, HistoryFile, Position, Run
@@ -19,8 +19,6 @@ from fedloom.storage import atomic, locks
 from fedloom.storage.versioned import DamagedError, encode_record, write_document
 from fedloom.training.state import State
 from fedloom.training.trainer import Trainer
-
-Describe: TypeAlias = Callable[[Trainer, dict[str, Any]], Manifest]
 
 # A kill loses at most this wait and one more round: about 30 s, unless a single round is longer.
 _SECONDS_BETWEEN_CHECKPOINTS = 15

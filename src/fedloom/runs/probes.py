@@ -102,12 +102,12 @@ class Probes:
         is_wanted = has_foreign_code(describe(algorithm), ignored="learning_rate") or not self._model.heads
         if is_wanted and start is not None and self.unprobed <= {"augment", "sampler"}:
             cohorts = self._cohorts(rounds)
-            inputs, take = digest([self._inputs, cohorts]), partial(self._short_rounds, cohorts, start)
-            yield Probe("the algorithm", inputs, partial(take, ()), uses_engine=True)
+            inputs, train = digest([self._inputs, cohorts]), partial(self._short_rounds, cohorts, start)
+            yield Probe("the algorithm", inputs, partial(train, ()), uses_engine=True)
             # An objective may read the columns and rows that only augmentation adds.
             if self._may_have_objective and self._steps and "augment" not in self.unprobed:
                 yield Probe(
-                    "the algorithm on augmented rows", inputs, partial(take, self._steps), uses_engine=True
+                    "the algorithm on augmented rows", inputs, partial(train, self._steps), uses_engine=True
                 )
 
     def present(self, round: int, seed: int = 0) -> dict[str, Visit]:
@@ -222,10 +222,8 @@ class Probes:
         algorithm, size, count = self._algorithm, self._batch_size(), count_rows(self._rows)
         twin = self._twin(variation, algorithm, steps)
         state = self._state(twin, start, variation)
-        weights, scores = (
-            state.weights,
-            [metric.name for head in self._model.heads for metric in head.metrics],
-        )
+        weights = state.weights
+        scores = [metric.name for head in self._model.heads for metric in head.metrics]
         yield "its state before the first round", [state.server, state.aggregator]
         for round, ids in cohorts:
             scales = {who: _RATE_SCALES[(round + at) % len(_RATE_SCALES)] for at, who in enumerate(ids)}

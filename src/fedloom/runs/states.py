@@ -23,7 +23,7 @@ Index: TypeAlias = dict[str, Any]
 
 PART = re.compile(r"round-\d+-([0-9a-f]{16})\.safetensors")
 _ENTRY = "fedloom.nest"
-_MEMORY_BYTES_A_FILE = 2**25
+_BYTES_A_FILE = 2**25
 _LEAST_FROZEN_BYTES = 2**20
 _FROZEN_HOME: ContextVar[Path | None] = ContextVar("frozen", default=None)
 
@@ -100,13 +100,9 @@ def read_parts(folder: Path, index: Index, held: Tree | None = None) -> State:
             yield from ((client_id, stored[client_id]) for client_id in entry["clients"])
 
     files = {name: read(name) for name in dict.fromkeys([index["server"], *index["weights"].values()])}
-    weights, main = (
-        {key: files[name]["weights"][key] for key, name in index["weights"].items()},
-        index["server"],
-    )
-    return State(
-        index["round"], weights, files[main]["server"], files[main]["aggregator"], Memory(memories())
-    )
+    weights = {key: files[name]["weights"][key] for key, name in index["weights"].items()}
+    main = files[index["server"]]
+    return State(index["round"], weights, main["server"], main["aggregator"], Memory(memories()))
 
 
 def _is_equal(one: Array, other: Array) -> bool:
@@ -119,7 +115,7 @@ def _frozen_batches(weights: Tree, parameters: Collection[str]) -> Iterator[Tree
     # By shape, which keeps the backbone apart from frozen weights that each seed draws, as FFA-LoRA's.
     batches = dict[tuple[int, ...], Tree]()
     for name, array in left.items() if count_bytes(left) >= _LEAST_FROZEN_BYTES else ():
-        if array.shape in batches and count_bytes(batches[array.shape]) + array.nbytes > _MEMORY_BYTES_A_FILE:
+        if array.shape in batches and count_bytes(batches[array.shape]) + array.nbytes > _BYTES_A_FILE:
             yield batches.pop(array.shape)
         batches.setdefault(array.shape, {})[name] = array
     yield from batches.values()
@@ -160,12 +156,11 @@ def _unchanged(state: State, old: State, index: Index) -> tuple[dict[str, str], 
 def _memory_batches(state: State, held: set[str]) -> Iterator[dict[str, Nest]]:
     """The other clients' memory, a little at a time, since all of it may not fit in RAM."""
     batch, size = dict[str, Nest](), 0
-    for client_id in sorted(
-        set(state.memory) - held
-    ):  # In order, so that a resumed run writes the same bytes.
+    # In order, so that a resumed run writes the same bytes.
+    for client_id in sorted(set(state.memory) - held):
         batch[client_id] = state.memory[client_id]
         size += _size(batch[client_id])
-        if size >= _MEMORY_BYTES_A_FILE:
+        if size >= _BYTES_A_FILE:
             yield batch
             batch, size = {}, 0
     if batch:

@@ -34,12 +34,8 @@ class FileProgramStateManager:
         keep_total: int = 5,
         keep_first: bool = True,
     ) -> None:
-        self._folder, self._prefix, self._total, self._keep_first = (
-            Path(root_dir),
-            prefix,
-            keep_total,
-            keep_first,
-        )
+        self._folder, self._prefix = Path(root_dir), prefix
+        self._total, self._keep_first = keep_total, keep_first
         self._folder.mkdir(parents=True, exist_ok=True)
 
     async def get_versions(self) -> list[int] | None:
