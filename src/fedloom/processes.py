@@ -13,8 +13,10 @@ def is_forked() -> bool:
     """Whether this process is a copy of another. JAX's threads are not copied, so JAX could hang here."""
     if os.getpid() != _IMPORTED_BY:
         return True
-    is_child = multiprocessing.parent_process() is not None
-    return is_child and multiprocessing.get_start_method(allow_none=True) != "spawn"
+    if multiprocessing.parent_process() is None:
+        return False
+    own = getattr(multiprocessing.current_process(), "_start_method", None)
+    return (own or multiprocessing.get_start_method(allow_none=True)) not in ("spawn", "loky")
 
 
 def loader_seed() -> int | None:

@@ -407,11 +407,25 @@ def test_actors_last_until_every_simulation_is_closed_or_dropped(holder, monkeyp
         monkeypatch.context() as patch,
         pytest.raises(fl.FedloomError, match="No Ray actor could start in 1 s"),
     ):
-        patch.setattr(pool, "_SECONDS_FOR_ROOM", 1)
+        patch.setattr(pool, "SECONDS_FOR_ROOM", 1)
         with fl.Simulation(linear(), rows(), fedavg(SGD(0.1)), workers=fl.Ray(1)) as late:
             late.step(holder.init())
     del other
     wait_until(lambda: free() == 2)
+
+
+def test_a_study_has_the_same_results(second_node, tmp_path):
+    def note(state, metrics):
+        (tmp_path / f"pid-{os.getpid()}").touch()
+
+    base = fl.experiments.Experiment(rows(), linear(), fedavg(SGD(0.1)), 2, training={"callbacks": [note]})
+    arms = {"FedAvg": {}, "SCAFFOLD": {"algorithm": scaffold(SGD(0.1))}}
+    there = fl.experiments.Study.vary(base, arms, seeds=2, workers=fl.Ray(1)).run(tmp_path / "there")
+    assert not there.failed and not (tmp_path / f"pid-{os.getpid()}").exists()
+    here = fl.experiments.Study.vary(base, arms, seeds=2, metric="loss").run(tmp_path / "here")
+    for run in here.runs:
+        ours, theirs = (fl.runs.RunFolder(each.folder / run.folder / "training") for each in (here, there))
+        assert theirs.history() == ours.history()
 
 
 def test_a_task_that_kills_every_worker_ends_in_an_error(second_node):

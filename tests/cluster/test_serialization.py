@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import fedloom as fl
-
-serialization = pytest.importorskip("fedloom.training.cluster.serialization", exc_type=ImportError)
-failures = pytest.importorskip("fedloom.training.cluster.failures", exc_type=ImportError)
+from fedloom.training.cluster import failures, serialization
 
 ROWS = {"x": np.arange(8_000, dtype=np.float32).reshape(-1, 4), "y": np.zeros(2_000, np.int32)}
 

@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,10 +39,20 @@ def run(file: File, changes: Changes = None, out: Out = None, as_json: AsJson = 
     typer.echo(_json(asdict(outcome)) if as_json else _summary(outcome))
 
 
-def study(file: File, changes: Changes = None, out: Out = None, as_json: AsJson = False) -> None:
+def study(
+    file: File,
+    changes: Changes = None,
+    out: Out = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="How many runs go side by side; by default, study.workers or 1."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Compare arms over conditions and seeds. Finished runs are skipped. Exit code 3 means that some failed."""
     with redirect_stdout(sys.stderr):
         loaded = fl.experiments.load_study(file, changes or ())
+        loaded = loaded if workers is None else replace(loaded, workers=workers)
         result = loaded.run(out or _folder(file, "-study"), progress=True)
     if as_json:
         more = {

@@ -115,8 +115,9 @@ class Split:
 class SplitCache:
     """Keeps the last split and its last partition, which the next arm of a study uses again."""
 
-    def __init__(self, generators: Path | None) -> None:
-        self._generators = generators
+    def __init__(self, generators: Path | None, *, shared: bool = False) -> None:
+        """`shared` is whether other processes train generators for that folder meanwhile."""
+        self._generators, self._is_shared = generators, shared
         self._key: object = None
         self._kept: dict[bool, tuple[Split, Partitioner | None, Federation]] = {}
 
@@ -141,6 +142,7 @@ class SplitCache:
         kept = self._kept.get(private)
         if kept is None or kept[1] != partition:
             cut = kept[0] if kept else split(*parts, seed, self._generators, private, test_seed, apart)
+            cut.pool._is_shared = self._is_shared
             self._kept[private] = kept = cut, partition, cut.partitioned(partition)
         return kept[0], kept[2]
 

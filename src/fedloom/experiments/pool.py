@@ -9,6 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+from filelock import FileLock
+
 from fedloom import seeds
 from fedloom.aggregate.function import as_aggregator
 from fedloom.aggregate.privacy import noise_in
@@ -40,6 +42,7 @@ class Pool:
     def __init__(self, examples: Examples | None, seed: int, folder: Path | None) -> None:
         self._examples, self.seed, self._folder = examples, seed, folder
         self._unsaved: dict[str, Any] = {}
+        self._is_shared = False
         self._sources: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
     @property
@@ -77,6 +80,12 @@ class Pool:
             return train(kind, rows, **settings)
         key = digest([train.__name__, digest_of(rows), json.dumps(declared)])
         name = f"{kind.__name__}-seed-{self.seed}-{key}.safetensors"
+        if self._folder is not None and self._is_shared:
+            # One process trains it for all: a private one would differ each time, and spend its epsilon again.
+            self._folder.mkdir(exist_ok=True)
+            with FileLock(self._folder / f".{key}.lock"):
+                if not (self._folder / name).is_file():
+                    train(kind, rows, **settings).save(self._folder / name)
         if self._folder is not None and (self._folder / name).is_file():
             return kind.load(self._folder / name)
         if name not in self._unsaved:

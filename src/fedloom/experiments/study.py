@@ -8,18 +8,19 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import islice, product
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from fedloom.aggregate.privacy import needs_secrets, noise_in, seeded_secret
 from fedloom.data.examples import take
-from fedloom.errors import FedloomError, SettingError, UserCodeError, quoted, real_number, whole_number
+from fedloom.errors import SettingError, UserCodeError, quoted, real_number, whole_number
 from fedloom.experiments.data import SplitCache, rows_by_client
-from fedloom.experiments.experiment import Experiment, Trial, is_finished
+from fedloom.experiments.experiment import Experiment, Trial
+from fedloom.experiments.jobs import Job, as_found
 from fedloom.experiments.messages import at, unknown
+from fedloom.experiments.parallel import Runner, check_workers, runner
 from fedloom.experiments.tuning import (
     MOST_RUNS,
     Arm,
@@ -27,32 +28,21 @@ from fedloom.experiments.tuning import (
     TuningTrial,
     check_size,
     read_tune,
-    score_of,
     varied,
     with_fixed_test,
 )
 from fedloom.progress import progress as progress_bar
 from fedloom.results.gains import is_share
-from fedloom.results.outcome import TRAINING, has_begun
+from fedloom.results.outcome import has_begun
 from fedloom.results.study import INDEX, LAST_ROUNDS, StudyResult, write_index, write_summary
 from fedloom.results.tuning import StudyRun
 from fedloom.runs.documents import check_ours
 from fedloom.runs.fingerprints import digest
-from fedloom.runs.folder import read_secrets
-from fedloom.runs.states import frozen_in
-from fedloom.secret import Secrets, fresh
-from fedloom.simulation import Simulation
 from fedloom.storage.locks import locked
-from fedloom.training.sampling import Poisson
+from fedloom.training.cluster import Ray
 
 SOLE_CONDITION = "all"
 _LOCK = ".fedloom-study.lock"
-
-
-class _Job(NamedTuple):
-    run: StudyRun
-    experiment: Experiment
-    kind: type[Trial] = Trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +57,8 @@ class Study:
         last_rounds: How many rounds at the end to average the metric over.
         target: A value of the metric, such as 0.8, to count the rounds to.
         tuning_seeds: The seeds to tune with, or how many to count from 10,000.
+        workers: How many runs go side by side, each in a process of its own; or `fl.Ray(...)`, whose machines must
+            all have the study's folder at one path. The results are the same. Callbacks then run in those processes.
     """
 
     experiments: Mapping[str, Mapping[str, Experiment | Grid]]
@@ -77,6 +69,7 @@ class Study:
     last_rounds: int = LAST_ROUNDS
     target: float | None = None
     tuning_seeds: int | Iterable[int] = 1
+    workers: int | Ray = 1
 
     def __post_init__(self) -> None:
         seeds = _seeds("seeds", self.seeds, 0)
@@ -96,6 +89,7 @@ class Study:
         object.__setattr__(self, "last_rounds", whole_number("last_rounds", self.last_rounds))
         if self.target is not None:
             object.__setattr__(self, "target", real_number("target", self.target, -math.inf, ends="()"))
+        check_workers(self.workers, (each for cell in cells for each in _points(cell)))
         arms = [list(by_arm) for by_arm in self.experiments.values()]
         if not arms or len(arms[0]) < 2 or any(set(each) != set(arms[0]) for each in arms):
             raise SettingError(
@@ -139,18 +133,18 @@ class Study:
         splits = SplitCache(folder / "generators")
         # Locking makes a file, so a new folder is locked only once the study is known to be sound.
         checked = None if (folder / _LOCK).exists() else self._checked(folder, splits)
-        with locked(folder / _LOCK, "study"), frozen_in(folder / "frozen"):
+        with locked(folder / _LOCK, "study"), runner(self.workers, splits) as do:
             result = checked or self._checked(folder, splits)
             if tuning := list(self._tuning_jobs()):
-                result = replace(result, tuning=[_as_found(job, result) for job in tuning])
-                result = replace(result, runs=[_as_found(job, result) for job in self._jobs(result)])
-                _work("Tuning", tuning, result.tuning, result, splits, progress)
+                result = replace(result, tuning=[as_found(job, result) for job in tuning])
+                result = replace(result, runs=[as_found(job, result) for job in self._jobs(result)])
+                _work("Tuning", do, tuning, result.tuning, result, progress)
                 for job in self._jobs(result, _seeds_in(folder)):
                     if job.run.settings and has_begun(folder / job.run.folder):
                         _tried(job, folder, splits)
             jobs = list(self._jobs(result))
-            result = replace(result, runs=[_as_found(job, result) for job in jobs])
-            _work("Runs", jobs, result.runs, result, splits, progress)
+            result = replace(result, runs=[as_found(job, result) for job in jobs])
+            _work("Runs", do, jobs, result.runs, result, progress)
             write_summary(result)
         return result
 
@@ -159,21 +153,21 @@ class Study:
         for seed, (condition, arms) in product(seeds, self.experiments.items()):
             yield from ((seed, condition, arm, cell) for arm, cell in arms.items())
 
-    def _tuning_jobs(self) -> Iterator[_Job]:
+    def _tuning_jobs(self) -> Iterator[Job]:
         for seed, condition, arm, cell in self._cells(self.tuning_seeds):
             for point, experiment in cell.points.items() if isinstance(cell, Grid) else ():
-                yield _Job(
+                yield Job(
                     _waiting("tuning", condition, arm, seed, point),
                     replace(experiment, baselines=()),
                     TuningTrial,
                 )
 
-    def _jobs(self, result: StudyResult, seeds: Iterable[int] | None = None) -> Iterator[_Job]:
+    def _jobs(self, result: StudyResult, seeds: Iterable[int] | None = None) -> Iterator[Job]:
         """An arm with no choice yet has its first point, which is checked and never run."""
         choices = result.choices
         for seed, condition, arm, cell in self._cells(self.seeds if seeds is None else seeds):
             if isinstance(cell, Experiment):
-                yield _Job(_waiting("runs", condition, arm, seed), cell)
+                yield Job(_waiting("runs", condition, arm, seed), cell)
                 continue
             choice = choices.get((condition, arm))
             point = json.dumps(choice and choice.settings)
@@ -184,7 +178,7 @@ class Study:
                 )
                 why = next(filter(None, errors), "Try smaller learning rates.")
                 run = replace(run, status="failed", error=f"Every tuned setting diverged or failed. {why}")
-            yield _Job(run, cell.points.get(point) or next(iter(cell.points.values())))
+            yield Job(run, cell.points.get(point) or next(iter(cell.points.values())))
 
     def _checked(self, folder: Path, splits: SplitCache) -> StudyResult:
         """Try each arm and condition with no training, and each run that has begun. Gives a result with no runs."""
@@ -215,6 +209,10 @@ class Study:
         return replace(result, last_rounds=self.last_rounds, target=self.target)
 
 
+def _points(cell: Experiment | Grid) -> Iterable[Experiment]:
+    return cell.points.values() if isinstance(cell, Grid) else [cell]
+
+
 def _seeds(name: str, given: int | Iterable[int], first: int) -> tuple[int, ...]:
     given = given if isinstance(given, Iterable) else range(first, first + whole_number(name, given))
     seeds = tuple(whole_number(f"Each of {name}", seed, 0) for seed in islice(given, MOST_RUNS + 1))
@@ -243,7 +241,7 @@ def _name(run: StudyRun) -> str:
     return f"Arm {quoted(run.arm)} under {quoted(run.condition)}{tuned}"
 
 
-def _tried(job: _Job, folder: Path, splits: SplitCache, ask: Callable[[Trial], Any] = lambda _: None) -> Any:
+def _tried(job: Job, folder: Path, splits: SplitCache, ask: Callable[[Trial], Any] = lambda _: None) -> Any:
     """Check a run, and give what is asked of it."""
     (run, experiment, kind), answer = job, None
     if (is_new := not has_begun(folder / run.folder)) and callable(experiment.augment):
@@ -257,69 +255,20 @@ def _tried(job: _Job, folder: Path, splits: SplitCache, ask: Callable[[Trial], A
     return answer
 
 
-def _as_found(job: _Job, result: StudyResult) -> StudyRun:
-    run, experiment, kind = job
-    folder = result.folder / run.folder
-    if not is_finished(experiment, folder):
-        return run
-    return replace(
-        run, status="finished", score=score_of(folder, result.metric) if kind is TuningTrial else None
-    )
-
-
 def _work(
-    what: str,
-    jobs: list[_Job],
-    runs: list[StudyRun],
-    result: StudyResult,
-    splits: SplitCache,
-    show: bool | None,
+    what: str, do: Runner, jobs: list[Job], runs: list[StudyRun], result: StudyResult, show: bool | None
 ) -> None:
     """Do the jobs that are waiting. `runs` is the result's list of them, which is kept up to date."""
-    cohorts = cache(partial(_cohort_secret, jobs, result.folder))
     waiting = [index for index, run in enumerate(runs) if run.status == "waiting"]
     write_index(result)
     with progress_bar(what, len(runs), show=show, done=len(runs) - len(waiting)) as advance:
-        for index in waiting:
-            runs[index] = run = _attempt(jobs[index], result, splits, cohorts)
-            # Networks are cycles that hold arrays, which Python would be slow to free.
-            gc.collect()
+        for index, error in do(jobs, waiting, result.folder):
+            failed = replace(jobs[index].run, status="failed", error=error)
+            runs[index] = run = as_found(jobs[index], result) if error is None else failed
             write_index(result)
             if run.error and show:
                 print(f"Failed: {run}: {run.error}", file=sys.stderr)
             advance(1, str(run))
-
-
-def _attempt(
-    job: _Job, result: StudyResult, splits: SplitCache, cohorts: Callable[[int], int | None]
-) -> StudyRun:
-    run, experiment, kind = job
-    try:
-        trial = kind(experiment, run.seed, result.folder / run.folder, splits)
-        _pair(trial.simulation, cohorts(run.seed), run.folder)
-        trial.run(False)
-    except Exception as error:
-        said = str(error) if isinstance(error, FedloomError) else f"{type(error).__name__}: {error}"
-        return replace(run, status="failed", error=said)
-    return _as_found(job, result)
-
-
-def _cohort_secret(jobs: list[_Job], folder: Path, seed: int) -> int | None:
-    """What a seed's arms draw their cohorts from, if one of them is private. Its runs' folders keep it."""
-    jobs = [job for job in jobs if job.run.seed == seed]
-    if not any(needs_secrets(job.experiment.algorithm.aggregator) for job in jobs):
-        return None
-    kept = (read_secrets(folder / job.run.folder / TRAINING) for job in jobs)
-    return next((each.cohorts for each in kept if each and each.cohorts != seed), fresh())
-
-
-def _pair(simulation: Simulation, cohorts: int | None, place: str) -> None:
-    """Arms share their cohorts and never their noise, or one arm's model would uncover another's."""
-    privacy, seed = noise_in(simulation.algorithm.aggregator), simulation.seed
-    if privacy is not None and privacy.noise_seed is not None:
-        simulation.secrets = Secrets(seed, seeded_secret(privacy.noise_seed, seed, place))
-    elif cohorts is not None and (privacy or isinstance(simulation.settings()["sampler"], Poisson)):
-        simulation.secrets = Secrets(cohorts)
 
 
 def _metrics_of(trial: Trial) -> dict[str, bool | None]:

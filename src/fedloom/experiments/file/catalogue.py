@@ -9,6 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 import fedloom as fl
 from fedloom.augment.transforms.base import OnColumn
 from fedloom.errors import SettingError, quoted, user_code
@@ -113,6 +115,7 @@ def run_code(reference: str, folder: Path) -> Any:
         except BaseException:
             del sys.modules[key]
             raise
+        cloudpickle.register_pickle_by_value(module)  # No other process could import it by that name.
     names = {name: each for name, each in vars(sys.modules[key]).items() if not name.startswith("__")}
     if name not in names:
         raise SettingError(f"in {quoted(file)} {unknown('name', name, names)}")

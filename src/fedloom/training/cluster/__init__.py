@@ -1,4 +1,4 @@
-"""Training on many machines, through Ray. Only `executor` and what it imports need Ray to be installed."""
+"""Work in other processes, on this machine or through Ray. Ray is imported only once it is asked for."""
 
 from fedloom.training.cluster.settings import Ray
 

@@ -42,8 +42,9 @@ class SentWarning(NamedTuple):
     line: int
 
     @classmethod
-    def of(cls, caught: warnings.WarningMessage) -> "SentWarning":
-        return cls(str(caught.message), _packed(caught.category), caught.filename, caught.lineno)
+    def distinct(cls, caught: list[warnings.WarningMessage]) -> list["SentWarning"]:
+        found = dict.fromkeys((str(x.message), x.category, x.filename, x.lineno) for x in caught)
+        return [cls(text, _packed(category), file, line) for text, category, file, line in found]
 
     def repeat(self) -> None:
         if (category := _opened(self.category, UserWarning)) is FedloomWarning:

@@ -11,10 +11,10 @@ from ray.exceptions import RayError, RayTaskError
 
 from fedloom.errors import FedloomError, warn
 from fedloom.training.cluster.connection import connection
+from fedloom.training.cluster.settings import SECONDS_FOR_ROOM
 from fedloom.training.cluster.worker import Worker
 
 _ATTEMPTS = 3
-_SECONDS_FOR_ROOM = 120
 
 _pools: "weakref.WeakValueDictionary[object, Pool]" = weakref.WeakValueDictionary()
 
@@ -80,10 +80,10 @@ class Pool:
             yield done.pop(wanted)
 
     def _next_reply(self, running: list[Any]) -> Any:
-        ready, _ = ray.wait([*running, *self._unproven], timeout=None if running else _SECONDS_FOR_ROOM)
+        ready, _ = ray.wait([*running, *self._unproven], timeout=None if running else SECONDS_FOR_ROOM)
         if not ready:
             raise FedloomError(
-                f"No Ray actor could start in {_SECONDS_FOR_ROOM} s: the cluster's CPUs are taken, or its machines "
+                f"No Ray actor could start in {SECONDS_FOR_ROOM} s: the cluster's CPUs are taken, or its machines "
                 "are gone. If a simulation with other workers= is still alive, call its close()."
             )
         return ready[0]

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
-from ray import cloudpickle
 
 from fedloom.data.examples import Array
 from fedloom.errors import SettingError, name_of, quoted
@@ -54,7 +54,7 @@ def tied_to(net: object) -> Iterator[None]:
 
             if has_global_hooks():
                 raise SettingError(
-                    "torch has a hook for all modules of this process, which Ray's workers would not have. "
+                    "torch has a hook for all modules of this process, which worker processes would not have. "
                     "Register it on the model's own layers."
                 )
             # Another thread's simulation may have the module on loan.
@@ -116,7 +116,7 @@ def _check(name: str, part: object) -> None:
     except Exception as error:
         holder = next(filter(None, map(_culprit, reversed(pickler.functions))), "")
         raise SettingError(
-            f"{name} cannot be sent to Ray's workers{holder} ({type(error).__name__}: {error}). Open files, locks, "
+            f"{name} cannot be sent to worker processes{holder} ({type(error).__name__}: {error}). Open files, locks, "
             "connections and running generators cannot leave a process: make them inside the function that "
             "uses them."
         ) from error

@@ -4,6 +4,9 @@ from dataclasses import KW_ONLY, dataclass
 
 from fedloom.errors import SettingError, whole_number
 
+SECONDS_FOR_ROOM = 120
+"""How long an actor may wait for CPUs."""
+
 
 @dataclass(frozen=True)
 class Ray:

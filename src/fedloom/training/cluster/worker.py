@@ -97,8 +97,7 @@ class Worker:
                 result = pack(_train(task.open(), *self._ready[name], *message.open()))
         except Exception as error:
             result = Failure.of(error)
-        distinct = {(str(each.message), each.category, each.lineno): each for each in caught}
-        return Answer(result, list(map(SentWarning.of, distinct.values())))
+        return Answer(result, SentWarning.distinct(caught))
 
 
 def _set_up(frameworks: Frameworks, packed: Packed) -> tuple[Setup, Loader]:
