@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 import fedloom as fl
-from fedloom.experiments import Predictor, read_study, write_report
+from fedloom.experiments import Pool, Predictor, read_study, write_report
 from tests.experiments import version_1
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*goes on with")]
@@ -66,3 +66,11 @@ def test_damaged_summaries_are_made_again_from_the_checkpoints(kept):
     with pytest.raises(fl.FedloomError, match="damaged"):
         read_study(kept / "study")
     assert version_1.study(seeds=1).run(kept / "study").gains == gains
+
+
+def test_a_new_seed_gets_a_dense_gan_as_the_earlier_seeds_have(tmp_path):
+    gan = version_1.FIXTURE.parents[1] / "generative" / "fixtures" / "image-v1.safetensors"
+    shutil.copy(gan, tmp_path / "seed-0-96a99e0629e90a7a.safetensors")
+    images = {"x": np.random.default_rng(0).random((8, 8, 8), np.float32), "y": np.arange(8) % 2}
+    weights = Pool(images, 1, tmp_path).gan(steps=1).weights
+    assert max(weight.ndim for weight in weights.values()) == 2  # A convolution's kernel has four axes.

@@ -57,6 +57,9 @@ class Pool:
         name = f"seed-{self.seed}-{digest([self.examples, settings])}.safetensors"  # As 0.1 stored it.
         if self._folder is not None and (self._folder / name).is_file():
             return replace(ConditionalGAN.load(self._folder / name), trained_on="pool")
+        if self._folder is not None and any(self._folder.glob("seed-*.safetensors")):
+            # The folder's GANs from 0.1 are dense, and an arm's mean must not mix two kinds of network.
+            settings = {"networks": "dense"} | settings
         return ConditionalGAN.train(self.examples, **settings)
 
     def rows_of(self, generator: Any) -> Any:
