@@ -15,6 +15,7 @@ CONTRACT = [
     "variables",
     "real_models",
     "reproducible",
+    "keras_bfloat16",
     "keras_dpsgd",
     "keras_objective",
     "keras_own_code",

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from fedloom.engines import fourier
 from fedloom.engines.jax.forms import pooled
 from fedloom.engines.jax.programs import compiled
 from fedloom.engines.jax.rewrites import rewritten
@@ -138,6 +139,29 @@ def test_a_convolution_and_its_gradients_equal_xla_s(x, kernel, strides, padding
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout, **options)
 
     assert ("conv_general_dilated" not in assert_means_the_same(convolve, x, kernel)) == is_rewritten
+
+
+@pytest.mark.parametrize(
+    ("x", "kernel", "padding"),
+    [((20, 14, 14, 32), (5, 5, 32, 64), "SAME"), ((16, 15, 12, 48), (7, 5, 48, 64), "VALID")],
+)
+def test_so_do_they_through_spectra_and_a_blank_patch_gives_exactly_zero(x, kernel, padding, monkeypatch):
+    def convolve(x, kernel):
+        return jax.lax.conv_general_dilated(
+            x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+
+    monkeypatch.setattr(fourier, "pays", lambda *_: True)
+    assert "gather" not in assert_means_the_same(convolve, x, kernel)
+    images, weights = (
+        np.random.default_rng(0).normal(size=shape).astype(np.float32) for shape in (x, kernel)
+    )
+    images[:, 3:] = 0
+    found, expected = (
+        value_and_gradients(f, images, weights) for f in (partial(rewritten, convolve, masks=False), convolve)
+    )
+    np.testing.assert_array_equal(found[0] == 0, expected[0] == 0)
+    np.testing.assert_allclose(found[1], expected[1], atol=2e-6 * np.abs(expected[1]).max())
 
 
 @pytest.mark.parametrize(("x", "kernel"), [((3, 20), (20, 4)), ((2, 3, 40), (40, 30))])

@@ -261,7 +261,7 @@ def test_an_edit_between_rounds_acts(edit):
 
 
 @pytest.mark.parametrize("loss", [CLASSES, own])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_callers_mode_does_not_reach_the_clients(mode, loss):
     net, data = dense(), rows(20)
     with mode():

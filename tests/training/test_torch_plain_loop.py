@@ -8,7 +8,7 @@ import pytest
 import fedloom as fl
 
 torch = pytest.importorskip("torch")
-from fedloom.engines.torch import engine, plain  # noqa: E402
+from fedloom.engines.torch import dense, engine, plain, stacked  # noqa: E402
 from fedloom.engines.torch.hardware import Hardware  # noqa: E402
 from tests.training.torch_draws import ATTACHMENTS, OPTIMIZERS, draw_model, pick  # noqa: E402
 
@@ -18,7 +18,7 @@ BATCH = 4
 
 @pytest.fixture
 def paths(monkeypatch):
-    """Counts the times that each path trained to its end."""
+    """Counts the times that each path was taken."""
     counts = Counter()
 
     def count(owner, name, path):
@@ -31,7 +31,8 @@ def paths(monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    count(engine, "train_stacked", "stacked")
+    count(stacked._Stack, "_mapped", "stacked")
+    count(dense.DenseLayers, "step", "padded")
     count(engine.TorchEngine, "_train_alone", "alone")
     count(plain.PlainEngine, "_train", "plain")
     return counts
@@ -71,7 +72,7 @@ def plain_loop(build, weights, rows, epochs, make_optimizer, norm=None, mu=0.0, 
     return {name: each.numpy() for name, each in weights_of(net).items()}
 
 
-def check(rng, counts, attach=None):
+def check(rng, counts, attach=None, device=None):
     """Two rounds of one random program. Each client of the reference builds the network afresh."""
     build, rows = draw_model(rng, attach)
     optimizer, make_optimizer, settings = pick(rng, OPTIMIZERS)
@@ -82,7 +83,7 @@ def check(rng, counts, attach=None):
     net, loss = build()
     sim = fl.Simulation(
         fl.Model(net, loss), fl.from_clients(data), algorithm,
-        batch_size=BATCH, epochs=epochs, shuffle=False, workers=pick(rng, (1, 2, 3)),
+        batch_size=BATCH, epochs=epochs, shuffle=False, workers=pick(rng, (1, 2, 3)), device=device,
     )  # fmt: skip
     state = sim.init()
     for _ in range(2):
@@ -103,6 +104,7 @@ def check(rng, counts, attach=None):
     [
         (False, (1, 2, 3), "alone"),
         (False, (8, 9), "stacked"),
+        (False, (2, 5), "padded"),
         (True, (1,), "alone"),
         (True, (3, 8), "stacked"),
     ],

@@ -13,7 +13,8 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from fedloom.engines.torch import descent, fourier, shortcuts  # noqa: E402
+from fedloom.engines import fourier  # noqa: E402
+from fedloom.engines.torch import descent, shortcuts  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +27,7 @@ def fixed_weights():
 @pytest.fixture
 def taken(monkeypatch):
     """Has small layers take the shortcuts too, and collects the names of those that training took."""
-    names, convolve, step = set(), fourier.convolve, descent.InPlace.step
+    names, convolve, step = set(), shortcuts.convolve, descent.InPlace.step
 
     def convolving(*arguments):
         names.add("fourier")
@@ -38,7 +39,7 @@ def taken(monkeypatch):
 
     monkeypatch.setattr(shortcuts, "_LARGE_WEIGHT", 1)
     monkeypatch.setattr(fourier, "pays", lambda *_: True)
-    monkeypatch.setattr(fourier, "convolve", convolving)
+    monkeypatch.setattr(shortcuts, "convolve", convolving)
     monkeypatch.setattr(descent.InPlace, "step", stepping)
     return names
 
@@ -74,7 +75,10 @@ def assert_trains_as_torch_does(net, momentum=0.0, decay=0.0, mu=0.0, x=None):
 )
 def test_a_convolution_through_spectra_and_its_gradients(image, kernel, padding, layout):
     arguments = [torch.randn(shape, requires_grad=True) for shape in ((2, 3, *image), (4, 3, *kernel), (4,))]
-    found, expected = fourier.convolve(*arguments, padding, layout), functional.conv2d(*arguments, 1, padding)
+    found, expected = (
+        shortcuts.convolve(*arguments, padding, layout),
+        functional.conv2d(*arguments, 1, padding),
+    )
     assert found.is_contiguous(memory_format=layout)
     slope = torch.randn_like(expected)
     torch.testing.assert_close(

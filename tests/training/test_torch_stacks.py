@@ -129,6 +129,73 @@ def test_the_path_for_a_gpu_gives_what_the_cpu_gives(name, monkeypatch, stacks):
     assert stacks == [len(SIZES)] * settings.get("rounds", 1)
 
 
+def by_position(rows, rng):
+    """Sequences of two to four steps of four values, with a class for each step."""
+    lengths = rng.integers(2, 5, len(rows["y"]))
+    uneven = {name: np.empty(len(lengths), object) for name in "xy"}
+    for at, length in enumerate(lengths):
+        uneven["x"][at], uneven["y"][at] = rng.normal(size=(length, 4)), rng.integers(0, 3, length)
+    return uneven
+
+
+def frozen_weight():
+    layer = nn.Linear(6, 6)
+    layer.weight.requires_grad = False
+    return layer
+
+
+PADDED = {
+    "dropout_and_writes": (lambda: dense(nn.Dropout(0.25, inplace=True), nn.ReLU(inplace=True)), {}, None),
+    "frozen_parts": (
+        lambda: dense(frozen_weight(), nn.BatchNorm1d(6).requires_grad_(False).eval()),
+        {},
+        None,
+    ),
+    "weights": (dense, WEIGHTED, None),
+    "a_sum": (dense, {"loss": nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1)}, None),
+    "ignored_ids": (dense, {"loss": nn.CrossEntropyLoss(ignore_index=0)}, None),
+    "quantities": (dense, {"loss": "mse", "metrics": ["mae"]}, lambda rows, _: {"y": rows["x"][:, :3]}),
+    "ignored_flags": (
+        lambda: nn.Sequential(dense(), nn.Linear(3, 1, bias=False)),
+        {"loss": "binary_cross_entropy_with_logits", "ignore": 2},
+        None,
+    ),
+    "positions": (
+        lambda: nn.Sequential(nn.Linear(4, 6), nn.Dropout1d(0.25), nn.Linear(6, 3)),
+        {"class_axis": -1},
+        by_position,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_uneven_clients_of_a_dense_network_are_padded_and_end_as_they_would_alone(name, monkeypatch, stacks):
+    (make, model, change), rng = PADDED[name], np.random.default_rng(0)
+    data = {
+        key: rows | (change(rows, rng) if change else {}) for key, rows in clients([6, 31, 1, 13, 18]).items()
+    }
+    # Pinned to one width, as clients must be to share a stack.
+    for rows in data.values() if name == "positions" else ():
+        rows["x"][0], rows["y"][0] = np.ones((4, 4)), np.arange(4) % 3
+    settings = {"data": data, "model": model, "algorithm": fedavg(SGD(0.02, 0.5))}
+    assert_alike(trained(net := make(), **settings), alone(monkeypatch, net, **settings))
+    assert stacks == [5]
+
+
+def test_sorted_clients_reach_the_aggregator_in_the_cohorts_order(monkeypatch, stacks):
+    seen, data = [], clients([3, 9, 40, 5, 22, 8, 30, 12, 200])
+
+    class Noting(fl.aggregate.Mean):
+        def encode(self, reply, memory, client_id, turn):
+            seen.append(client_id)
+            return reply, memory
+
+    settings = {"algorithm": scaffold(SGD(0.1), aggregator=Noting()), "data": data, "rounds": 2, "epochs": 1}
+    found = trained(net := dense(), **settings)
+    assert seen == [*data, *data] and stacks == [8, 8]
+    assert_alike(found, alone(monkeypatch, net, **settings))
+
+
 @pytest.mark.slow
 def test_a_client_in_several_blocks_is_stacked(monkeypatch, stacks):
     settings = {"data": clients([650, 650, 660]), "model": {"preprocess": dict}, "batch_size": 128}
@@ -160,7 +227,7 @@ def test_masks_on_a_gpu_do_not_depend_on_the_stacks(monkeypatch, stacks):
 @pytest.mark.parametrize(("sizes", "expected"), [([8] * 5, [5]), ([8] * 11 + [9], [12]), ([1, 2, 3, 40], [])])
 @pytest.mark.slow
 def test_the_cpu_stacks_small_clients_that_share_most_steps(sizes, expected, monkeypatch, stacks):
-    net, settings = dense(nn.Dropout(0.25)), {"data": clients(sizes), "epochs": 1}
+    net, settings = dense(nn.Dropout(0.25), nn.PReLU()), {"data": clients(sizes), "epochs": 1}
     assert_alike(trained(net, **settings), alone(monkeypatch, net, **settings))
     assert stacks == expected
 
@@ -168,7 +235,7 @@ def test_the_cpu_stacks_small_clients_that_share_most_steps(sizes, expected, mon
 @pytest.mark.slow
 def test_a_stack_holds_no_more_outputs_than_its_bound(stacks):
     # Each client's outputs are 4 MB, held three times, and a stack may take 64 MiB.
-    net, data = nn.Sequential(nn.Linear(16, 1), nn.Linear(1, 2000)), clients([500] * 10)
+    net, data = nn.Sequential(nn.Linear(16, 1), nn.PReLU(), nn.Linear(1, 2000)), clients([500] * 10)
     trained(net, data=data, epochs=1, batch_size=10)
     trained(net, data=data, epochs=1, batch_size=10, model={"metrics": []})
     assert stacks == [5, 5, 10]
@@ -226,7 +293,7 @@ def test_a_client_that_is_not_finite_leaves_its_stack_unharmed(monkeypatch, stac
 @pytest.mark.slow
 def test_a_stack_that_is_out_of_memory_is_halved_for_good(monkeypatch, stacks):
     settings, tried = {"rounds": 2, "epochs": 1, "data": clients([8] * 8)}, []
-    expected = alone(monkeypatch, net := dense(), **settings)
+    expected = alone(monkeypatch, net := dense(nn.PReLU()), **settings)
     as_gpu(monkeypatch)
     stacked_forward = stacked.stacked_forward
 
@@ -326,16 +393,3 @@ def test_a_device_that_cannot_be_used_is_named():
         trained(dense().to("meta"))
     with pytest.raises(fl.FedloomError, match="on cpu and meta"):
         trained(dense(nn.Linear(6, 6, device="meta")))
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("make", [lambda: dense(nn.LayerNorm(6)), convolutional, Recurrent])
-def test_on_a_real_gpu(make, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    net = make()
-    expected = trained(net)
-    assert_alike(trained(net, device="gpu"), expected)
-    sim = fl.Simulation(fl.Model(net.cuda(), "cross_entropy"), fl.from_clients(clients()), MOMENTUM)
-    assert sim.device == "gpu:0"
-    assert all(each.is_cuda for each in sim.export(sim.init()).parameters())

@@ -28,9 +28,11 @@ class Span(NamedTuple):
 
     def unpadded(self, scores: Any, first: int = 0) -> Array:
         """The true rows, end to end, of an array that is shaped (steps, width, ...) from step `first` on."""
-        real = np.arange(self.rows.shape[1]) < self.lengths[:, None]
-        rows: Array = np.asarray(scores)[first : first + len(real)][real]
-        return rows
+        steps, width = self.rows.shape
+        rows = np.asarray(scores)[first : first + steps]
+        if min(self.lengths.tolist(), default=width) == width:
+            return rows.reshape(steps * width, *rows.shape[2:])
+        return rows[np.arange(width) < self.lengths[:, None]]
 
 
 def output_bytes(shapes: Iterable[tuple[int, ...]]) -> int:

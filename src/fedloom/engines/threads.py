@@ -1,10 +1,14 @@
 """Work side by side, results in order."""
 
 import os
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,6 +23,28 @@ def usable_cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
+def autocast_settings() -> dict[str, str]:
+    """For each kind of device on which this thread has torch's autocast on, the name of its type."""
+    torch: Any = sys.modules.get("torch")
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda")) if torch else ()
+    return {kind: str(torch.get_autocast_dtype(kind)).removeprefix("torch.") for kind in kinds}
+
+
+@contextmanager
+def autocast_as(settings: dict[str, str]) -> Iterator[None]:
+    """Autocast belongs to a thread, and has to reach the clients on any other, or in another process."""
+    with ExitStack() as stack:
+        for kind, name in settings.items():
+            torch = import_module("torch")
+            stack.enter_context(torch.autocast(kind, getattr(torch, name)))
+        yield
+
+
+def _autocasting(settings: dict[str, str], function: Callable[[T], R], item: T) -> R:
+    with autocast_as(settings):
+        return function(item)
+
+
 def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
     """`map` on `workers` threads. Items are drawn on the calling thread, and only a few ahead.
 
@@ -28,6 +54,8 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int) ->
         yield from map(function, items)
         return
     idle = _idle_pools[os.getpid(), workers, getattr(function, "__code__", None)]
+    if settings := autocast_settings():
+        function = partial(_autocasting, settings, function)
     try:
         pool = idle.pop()
     except IndexError:

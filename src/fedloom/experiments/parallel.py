@@ -1,5 +1,6 @@
 """A study's runs, one after another or side by side in processes."""
 
+import gc
 import os
 import sys
 import warnings
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fedloom.engines.device import CPU, as_device
 from fedloom.engines.model import Model
-from fedloom.engines.threads import usable_cores
+from fedloom.engines.threads import autocast_as, autocast_settings, usable_cores
 from fedloom.errors import FedloomWarning, SettingError, quoted, whole_number
 from fedloom.experiments.data import SplitCache
 from fedloom.experiments.experiment import Experiment
@@ -47,11 +48,15 @@ def check_workers(workers: int | Ray, experiments: Iterable[Experiment]) -> None
 @contextmanager
 def runner(workers: int | Ray, splits: SplitCache) -> Iterator[Runner]:
     """Its processes start when they are first needed, and serve the tuning and the runs alike."""
-    if workers == 1:
+    with ExitStack() as stack:
+        if workers != 1:
+            yield partial(_side_by_side, stack.enter_context(closing(Processes(workers))))
+            return
+        if not gc.get_freeze_count():
+            # The frameworks are a million objects, which the collection after each run would walk again.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         yield partial(_in_turn, splits)
-        return
-    with closing(Processes(workers)) as processes:
-        yield partial(_side_by_side, processes)
 
 
 def _in_turn(splits: SplitCache, jobs: list[Job], waiting: list[int], folder: Path) -> Ended:
@@ -97,6 +102,7 @@ class _Worker(NamedTuple):
     folder: Path
     splits: SplitCache
     cores: int
+    autocast: dict[str, str]
 
 
 class _Setup(NamedTuple):
@@ -107,6 +113,7 @@ class _Setup(NamedTuple):
     frameworks: Frameworks
     torch_threads: int | None
     cores: int
+    autocast: dict[str, str]
     working_folder: Path
     module_folders: list[str]
 
@@ -120,7 +127,14 @@ class _Setup(NamedTuple):
             packed = pack_parts(parts, jobs)
         threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
         return cls(
-            packed, folder.absolute(), Frameworks.here(), threads, usable_cores(), Path.cwd(), sys.path
+            packed,
+            folder.absolute(),
+            Frameworks.here(),
+            threads,
+            usable_cores(),
+            autocast_settings(),
+            Path.cwd(),
+            sys.path,
         )
 
     def opened(self) -> _Worker:
@@ -144,7 +158,8 @@ class _Setup(NamedTuple):
                 f"A worker cannot open the study ({type(error).__name__}: {error}). Every machine needs the same "
                 "packages, and your modules and data at the same paths."
             ) from error
-        return _Worker(jobs, self.folder, SplitCache(self.folder / "generators", shared=True), self.cores)
+        splits = SplitCache(self.folder / "generators", shared=True)
+        return _Worker(jobs, self.folder, splits, self.cores, self.autocast)
 
 
 _worker: _Worker
@@ -155,10 +170,11 @@ def _do(setup: _Setup | None, index: int, cohorts: int | None) -> tuple[str | No
     global _worker
     if setup is not None:
         _worker = setup.opened()
+        gc.freeze()
     job = _worker.jobs[index]
     if job.experiment.training.get("workers") is None:
         job = job._replace(experiment=job.experiment.changed(workers=_worker.cores))
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, autocast_as(_worker.autocast):
         warnings.simplefilter("always", FedloomWarning)
         error = attempt(job, _worker.folder, _worker.splits, cohorts)
     return error, SentWarning.distinct(caught)

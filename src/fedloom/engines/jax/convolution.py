@@ -1,4 +1,4 @@
-"""A convolution and its gradients as matrix products over patches, a few images at a time.
+"""A convolution and its gradients as matrix products over patches, a few images at a time; or through spectra.
 
 XLA's own gradients put the batch where the channels go. That is slow, and inside a loop many times slower.
 """
@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fedloom.engines import fourier
 from fedloom.engines.jax.forms import unfused
 from fedloom.engines.jax.tracing import arrays_of
 
@@ -47,6 +48,10 @@ def convolved(x: Any, kernel: Any, strides: tuple[int, ...], padding: tuple[Pair
     if len(strides) == 1:
         return convolved(x[:, None], kernel[None], (1, *strides), ((0, 0), *padding))[:, 0]
     (down, across), (rows, columns) = strides, padding
+    if (down, across) == (1, 1) and all(before == after for before, after in padding):
+        sides, channels_first = (rows[0], columns[0]), (len(x), x.shape[3], *x.shape[1:3])
+        if fourier.pays(channels_first, (kernel.shape[3], kernel.shape[2], *kernel.shape[:2]), sides):
+            return _through_spectra(x, kernel, sides)
     width = (x.shape[2] + sum(columns) - kernel.shape[1]) // across + 1
     # With few filters, several neighbouring outputs are made at once, as further filters of a wider kernel.
     filters = kernel.shape[-1]
@@ -57,6 +62,28 @@ def convolved(x: Any, kernel: Any, strides: tuple[int, ...], padding: tuple[Pair
     padded = jnp.pad(x, [(0, 0), rows, columns, (0, 0)])
     y = _convolved(padded, wide, (down, across * together))
     return y.reshape(len(x), -1, width, filters)
+
+
+def _through_spectra(x: Any, kernel: Any, padding: Pair) -> Any:
+    def spectra(array: Any, down: Any, across: Any) -> Any:
+        return across @ (down @ array.reshape(len(array), -1)).reshape(len(across), across.shape[2], -1)
+
+    rows, (channels, filters) = len(x), kernel.shape[2:]
+    of_images, of_kernels, (down, across) = fourier.transforms(x.shape[1:3], kernel.shape[:2], padding)
+    images = spectra(x.transpose(1, 2, 0, 3), *of_images).reshape(-1, 2, rows, channels)
+    images = images.transpose(0, 2, 1, 3).reshape(-1, 2 * rows, 2 * channels)
+    products = images @ spectra(kernel, *of_kernels).reshape(-1, 2 * channels, filters)
+    halfway = across @ products.reshape(len(across), -1, rows * filters)
+    y = (
+        (down @ halfway.reshape(down.shape[1], -1))
+        .reshape(len(down), -1, rows, filters)
+        .transpose(2, 0, 1, 3)
+    )
+    # A blank patch has to give exactly zero: with a bias of zero, rounding would decide a ReLU's slope.
+    sides = [(0, 0), *((each, each) for each in padding), (0, 0)]
+    is_used = (x != 0).any(-1, keepdims=True)
+    is_reached = lax.reduce_window(is_used, False, lax.bitwise_or, (1, *kernel.shape[:2], 1), (1,) * 4, sides)
+    return y - lax.stop_gradient(jnp.where(unfused(jnp.asarray, is_reached), 0, y))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

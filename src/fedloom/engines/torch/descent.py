@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 import torch
 
 from fedloom import optim
+from fedloom.algorithms.control_variates import Corrected
 from fedloom.engines.torch.shortcuts import Product
 from fedloom.engines.torch.weights import share_memory
 from fedloom.optim import SGD, ClipGradients, Optimizer, Proximal, WeightDecay, Wrapper
@@ -20,34 +21,41 @@ def completed(gradients: Tree, values: Tree) -> Tree:
 
 
 class InPlace(NamedTuple):
-    """SGD, with any momentum, weight decay and proximal term. Its steps only add multiples, so need no new arrays."""
+    """SGD, with any momentum, decay, proximal term and correction. Its steps only add multiples, so make no arrays."""
 
     momentum: float
     decay: float
     mu: float
+    is_corrected: bool
 
     @classmethod
     def of(cls, optimizer: Optimizer) -> "InPlace | None":
         """None for any other optimizer, and for a subclass, which may have a step of its own."""
         decay = mu = 0.0
+        if is_corrected := type(optimizer) is Corrected:
+            optimizer = cast(Corrected, optimizer).optimizer
         while True:
             if type(optimizer) is WeightDecay:
                 decay, optimizer = decay + optimizer.rate, optimizer.optimizer
             elif type(optimizer) is Proximal:
                 mu, optimizer = mu + optimizer.mu, optimizer.optimizer
             else:
-                return cls(optimizer.momentum, decay, mu) if type(optimizer) is SGD else None
+                return cls(optimizer.momentum, decay, mu, is_corrected) if type(optimizer) is SGD else None
 
     def init(self, values: Tree) -> Nest:
         makers = {"velocity": (self.momentum, torch.zeros_like), "start": (self.mu, torch.clone)}
         return {key: {n: make(v) for n, v in values.items()} for key, (used, make) in makers.items() if used}
 
     def step(
-        self, gradients: Tree, state: Nest, values: Tree, rate: float, products: Sequence[Product] = ()
+        self, gradients: Tree, state: Nest, values: Tree, extras: Nest, products: Sequence[Product] = ()
     ) -> None:
         """Moves `values` and `state`. The whole gradient is `gradients` plus `products`."""
-        if not self.mu and len(gradients) + len(products) < len(values):
-            # As in torch.optim, a parameter with no gradient stands still. A proximal term gives each one.
+        rate, correction = (
+            float(extras["learning_rate"]),
+            extras.get("correction", {}) if self.is_corrected else {},
+        )
+        if not (self.mu or self.is_corrected) and len(gradients) + len(products) < len(values):
+            # As in torch.optim, a parameter with no gradient stands still. Those two terms give each one.
             reached = {*gradients, *(product.name for product in products)}
             values = {name: value for name, value in values.items() if name in reached}
         if not (weights := list(values.values())):
@@ -61,10 +69,10 @@ class InPlace(NamedTuple):
             torch._foreach_add_(listed, weights, alpha=scale * (self.decay + self.mu))
         if self.mu:
             torch._foreach_add_(listed, list(state["start"].values()), alpha=-scale * self.mu)
-        if gradients:
-            torch._foreach_add_([sums[name] for name in gradients], list(gradients.values()), alpha=scale)
+        for terms in filter(None, (gradients, correction)):
+            torch._foreach_add_([sums[name] for name in terms], list(terms.values()), alpha=scale)
         for name, left, right in products:
-            sums[name].addmm_(left, right, alpha=scale)
+            (sums[name].addmm_ if left.ndim == 2 else sums[name].baddbmm_)(left, right, alpha=scale)
         if self.momentum:
             torch._foreach_add_(weights, listed, alpha=-rate)
 
@@ -94,7 +102,7 @@ class Descent:
 
     def step(self, gradients: Tree, values: Tree, products: Sequence[Product] = ()) -> None:
         if self.in_place:
-            self.in_place.step(gradients, self._state, values, float(self._extras["learning_rate"]), products)
+            self.in_place.step(gradients, self._state, values, self._extras, products)
             return
         gradients = gradients if self._skips else completed(gradients, values)
         for wrapper in self._wrappers if gradients else ():

@@ -37,9 +37,12 @@ class Draws:
         self._seeds, self.for_masks, self._for_noise = seeds, dict[int, Any](), dict[int, Any]()
         self.choose([0], None)
 
-    def choose(self, clients: Sequence[int], marker: Any) -> None:
-        """Draw for these clients. `marker` is None, or under vmap any tensor with an axis of clients."""
-        self._clients, self._marker = clients, marker
+    def choose(self, clients: Sequence[int], marker: Any, lengths: Sequence[int] = ()) -> None:
+        """Draw for these clients. `marker` is None, or under vmap any tensor with an axis of clients.
+
+        With `lengths` their batches are end to end, each padded after so many rows. Padding draws nothing.
+        """
+        self._clients, self._marker, self._lengths = clients, marker, lengths
 
     def position(self) -> Callable[[], None]:
         """A function that brings the masks back to where they are now."""
@@ -70,23 +73,28 @@ class Draws:
             return type(layer).forward(layer, x)
         # The axes with draws of their own. Without an axis of rows, two of the layers take the first for channels.
         own = {nn.Dropout: x.ndim, nn.Dropout1d: x.ndim - 1, nn.Dropout2d: 2, nn.Dropout3d: 1 + (x.ndim == 5)}
-        shape = (len(self._clients), *x.shape[: own[type(layer)]], *[1] * (x.ndim - own[type(layer)]))
+        rows, *rest = *x.shape[: own[type(layer)]], *[1] * (x.ndim - own[type(layer)])
+        shape = (len(self._clients), rows // (len(self._lengths) or 1), *rest)
         draw = partial(self._on_device if self._hardware.accelerated else self._on_host, shape, layer.p)
-        mask = self._own(draw).to(x.dtype)
+        mask = (draw().flatten(0, 1) if self._lengths else self._own(draw)).to(x.dtype)
         return x.mul_(mask) if layer.inplace else x * mask
 
     def _on_host(self, shape: tuple[int, ...], rate: float) -> Any:
-        scales, generators = np.empty(shape, np.float32), self._each(self.for_masks, np.random.SFC64)
-        for own, bits in zip(scales.reshape(len(scales), -1), generators, strict=True):
-            words = bits.random_raw((len(own) + 1) // 2).view(np.uint32)[: len(own)]
+        scales, generators = np.zeros(shape, np.float32), self._each(self.for_masks, np.random.SFC64)
+        for own, bits in zip(self._unpadded(scales), generators, strict=True):
+            words = bits.random_raw((own.size + 1) // 2).view(np.uint32)[: own.size].reshape(own.shape)
             np.multiply(words >= int(rate * _LEVELS), np.float32(1 / (1 - rate)), out=own)
         return torch.from_numpy(scales)
 
     def _on_device(self, shape: tuple[int, ...], rate: float) -> Any:
-        kept = torch.empty(shape, dtype=torch.float32, device=self._hardware.place)
-        for own, generator in zip(kept, self._each(self.for_masks, self._hardware.generator), strict=True):
+        kept = torch.zeros(shape, dtype=torch.float32, device=self._hardware.place)
+        generators = self._each(self.for_masks, self._hardware.generator)
+        for own, generator in zip(self._unpadded(kept), generators, strict=True):
             own.bernoulli_(1 - rate, generator=generator)
         return kept.div_(1 - rate)
+
+    def _unpadded(self, masks: Any) -> Any:
+        return [masks[at, :length] for at, length in enumerate(self._lengths)] or masks
 
     def _own(self, draw: Callable[[], Any]) -> Any:
         return draw()[0] if self._marker is None else _OneEach.apply(self._marker, draw)

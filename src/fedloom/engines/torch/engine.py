@@ -1,7 +1,7 @@
 """Train and evaluate a torch module: on copies, side by side or stacked, where all of it is known."""
 
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import chain, islice
@@ -71,7 +71,9 @@ class TorchEngine(PlainEngine):
             own = ({name: array[index, ...] for name, array in arrays.items()} for index in range(len(stack)))
             return [(job, self.change(job, end)) for job, end in zip(stack, own, strict=True)]
 
-        return chain.from_iterable(self._each_stack(jobs, optimizer, workers, changes))
+        return _in_order(
+            jobs, lambda jobs: chain.from_iterable(self._each_stack(jobs, optimizer, workers, changes))
+        )
 
     def train_summed(
         self, jobs: Iterable[J], optimizer: Optimizer, workers: int, total: Sum
@@ -88,13 +90,16 @@ class TorchEngine(PlainEngine):
             arrays = each(as_array, sums)
             total.add(Change({name: arrays.pop(name) for name in self.parameters}, arrays))
 
+        def train(jobs: Iterable[J]) -> Iterator[tuple[J, bool]]:
+            for stack, sums, finite in self._each_stack(jobs, optimizer, workers, summed):
+                if any(finite) and self._hardware.accelerated:
+                    on_device.update(each(torch.Tensor.add_, on_device, sums) or sums)
+                elif any(finite):
+                    add_to_total(sums)
+                yield from zip(stack, finite, strict=True)
+
         on_device: Tree = {}
-        for stack, sums, finite in self._each_stack(jobs, optimizer, workers, summed):
-            if any(finite) and self._hardware.accelerated:
-                on_device = each(torch.Tensor.add_, on_device, sums) or sums
-            elif any(finite):
-                add_to_total(sums)
-            yield from zip(stack, finite, strict=True)
+        yield from _in_order(jobs, train)
         if on_device:
             add_to_total(on_device)
 
@@ -116,7 +121,9 @@ class TorchEngine(PlainEngine):
     @contextmanager
     def clipping(self, job: Job, rows: Feed) -> Iterator[ClippedSum]:
         has_buffers = self._template is not None and any(True for _ in self._template.buffers())
-        if job.objective or has_buffers or not self.keeps_rows_apart(rows):
+        with self._hardware.in_use():
+            autocasts = self._hardware.autocasts
+        if job.objective or has_buffers or autocasts or not self.keeps_rows_apart(rows):
             with super().clipping(job, rows) as plain:
                 yield plain
             return
@@ -159,7 +166,7 @@ class TorchEngine(PlainEngine):
         workers: int,
         finish: Callable[[list[J], Tree, Plan], R],
     ) -> Iterator[R]:
-        """`finish` of each stack of jobs, in order, with their stacked weights. A client alone is a stack of one."""
+        """`finish` of each stack of jobs, with their stacked weights. A client alone is a stack of one."""
         rest = iter(jobs)
         first = list(islice(rest, workers))
         if not first:
@@ -172,7 +179,10 @@ class TorchEngine(PlainEngine):
             # Clients side by side make better use of the cores than one client spread over them.
             if torch.get_num_threads() != (share := max(1, threads // workers)):
                 torch.set_num_threads(share)
-            return [finish(stack, ends, plan) for stack, ends in self._train_group(group, optimizer, plan)]
+            with self._hardware.in_use():
+                return [
+                    finish(stack, ends, plan) for stack, ends in self._train_group(group, optimizer, plan)
+                ]
 
         groups = plan.groups(chain(first, rest), {*self.parameters, *plan.buffers}, self._kept_bytes)
         try:
@@ -199,7 +209,8 @@ class TorchEngine(PlainEngine):
 
     def _train_stack(self, jobs: Sequence[Job], optimizer: Optimizer, plan: Plan) -> Tree | None:
         try:
-            with self._replica("stacked") as replica, torch.enable_grad():
+            role: Role = "dense" if plan.is_dense and jobs[0].objective is None else "stacked"
+            with self._replica(role) as replica, torch.enable_grad():
                 on = self._on(replica, plan, jobs)
                 ends, scores = train_stacked(on, replica, optimizer, self._placed(jobs[0], plan), jobs)
         except Exception as error:
@@ -268,3 +279,20 @@ class TorchEngine(PlainEngine):
         with self._hardware.in_use():
             yield replica
         idle.append(replica)
+
+
+def _in_order(
+    jobs: Iterable[J], train: Callable[[Iterable[J]], Iterable[tuple[J, R]]]
+) -> Iterator[tuple[J, R]]:
+    """`train(jobs)` in the order of the jobs. One may come back as a copy, so they are known by their `record`."""
+    due, done = deque[object](), dict[object, tuple[J, R]]()
+
+    def noted() -> Iterator[J]:
+        for job in jobs:
+            due.append(job.record)
+            yield job
+
+    for job, result in train(noted()):
+        done[job.record] = job, result
+        while due and due[0] in done:
+            yield done.pop(due.popleft())

@@ -3,15 +3,18 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from fedloom.engines.device import CPU, Device, require_present
 from fedloom.engines.global_seeds import seeded_alone
-from fedloom.errors import ModelError
+from fedloom.errors import ModelError, SettingError
 from fedloom.global_generators import seeded_torch
 
+_AUTOCAST = ContextVar("autocast", default=False)
 _FIX = "Leave out device, or install a build of torch for CUDA."
 
 
@@ -71,17 +74,37 @@ class Hardware:
         with seeded_alone(seed), seeded_torch(seed, self._gpus):
             yield
 
+    @property
+    def autocasts(self) -> bool:
+        """Within `in_use`: whether the caller has autocast on."""
+        return _AUTOCAST.get()
+
+    def autocast(self, call: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+        """Call the network under the caller's autocast, if any. Its outputs then come back in float32."""
+        if not self.autocasts:
+            return call(*inputs, **named)
+        # The cache would keep its casts of the weights from before a step.
+        with torch.autocast(self.place.type, torch.bfloat16, cache_enabled=False):
+            outputs = call(*inputs, **named)
+        return tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, outputs)
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """For calling the user's network: "cuda" means this GPU, and its convolutions repeat exactly.
 
-        The caller's inference mode and autocast belong to its thread, and would reach only some of the clients.
+        The caller's autocast is kept for `autocast`, since it is not meant for gradients and optimizers.
         """
         with ExitStack() as restore:
             if torch.is_inference_mode_enabled():
                 restore.enter_context(torch.inference_mode(False))
             if torch.is_autocast_enabled(kind := "cpu" if self.device == CPU else "cuda"):
+                if torch.get_autocast_dtype(kind) != torch.bfloat16:
+                    raise SettingError(
+                        "torch.autocast is on for float16, in which small gradients are lost unless the loss is "
+                        "scaled. Give it dtype=torch.bfloat16."
+                    )
                 restore.enter_context(torch.autocast(kind, enabled=False))
+                restore.callback(_AUTOCAST.reset, _AUTOCAST.set(True))
             if self.place.type == "cuda":
                 restore.enter_context(torch.cuda.device(self.place))
             if self.accelerated:

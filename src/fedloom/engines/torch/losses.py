@@ -15,7 +15,7 @@ from fedloom.data.examples import Array
 from fedloom.engines.calling import explaining_loss
 from fedloom.engines.engine import Batches, Feed, Labels, Scores
 from fedloom.engines.layout import as_stated, same_values
-from fedloom.engines.model import Model
+from fedloom.engines.model import Head, Model
 from fedloom.engines.torch.tensors import as_array
 from fedloom.engines.torch.weights import duplicate
 from fedloom.errors import ModelError, SettingError, quoted
@@ -59,6 +59,7 @@ class Losses:
     def __init__(self, model: Model, place: Any) -> None:
         self._model, self._losses = model, [Loss(head.loss, place, model) for head in model.heads]
         self.are_known = [loss.is_known for loss in self._losses]
+        self.may_pad = all(loss.may_pad for loss in self._losses)
 
     def __call__(self, outputs: Sequence[Any], rows: Feed) -> tuple[Any, Kept]:
         """What the gradient is taken of, and what the step reports."""
@@ -67,12 +68,25 @@ class Losses:
         for head, loss, output, target in zip(heads, self._losses, outputs, rows.targets, strict=True):
             with explaining_loss(target, output):
                 value, reported = loss.step(output, target, rows.weights, rows.real)
-            is_enough = loss.is_likelihood(torch.is_floating_point(target), rows.weights)
-            wanted = any(not (is_enough and type(metric) is Perplexity) for metric in head.metrics)
+            wanted = _wants_outputs(head, loss, target, rows)
             kept.append((reported, output.detach().clone()) if wanted else (reported,))
             value = value if head.loss_weight == 1 else head.loss_weight * value
             total = value if total is None else total + value
         return total, kept
+
+    def of_stack(self, outputs: Sequence[Any], rows: Feed, counted: Any) -> tuple[list[Any], Kept]:
+        """For each head, what each client minimises; and `Kept` with a first axis of clients. For known losses.
+
+        The clients' batches are end to end. `counted` is (clients, rows), and false for padding.
+        """
+        values, kept = [], []
+        heads = self._model.heads
+        for head, loss, output, target in zip(heads, self._losses, outputs, rows.targets, strict=True):
+            value, reported = loss.of_stack(output, target, rows.weights, rows.real, counted)
+            wanted = _wants_outputs(head, loss, target, rows)
+            kept.append((reported, output.data.unflatten(0, counted.shape)) if wanted else (reported,))
+            values.append(value if head.loss_weight == 1 else head.loss_weight * value)
+        return values, kept
 
     def of_others(self, outputs: Sequence[Any], labels: Sequence[Any], rows: Feed) -> Any:
         """The loss of an objective's own outputs and labels, under the weights and the padding of `rows`."""
@@ -129,6 +143,7 @@ class Loss:
         self._loss = loss = _moved(loss, place) if self.is_known else loss
         self._unreduced = _unreduced(loss)
         self._reduction = None if self._unreduced is loss else setting("reduction", "mean")
+        self.may_pad = self.is_known and self._reduction is not None
         takes_mean = labels.kind == "classes" and self._reduction == "mean"
         self._class_weight = _setting(loss, "weight", None) if takes_mean else None
         is_bare = setting("weight", None) is None and not setting("label_smoothing", 0)
@@ -155,6 +170,14 @@ class Loss:
         else:
             value = total / count.clamp(min=1e-30)
         return value, torch.stack([total, count]).detach()
+
+    def of_stack(self, output: Any, target: Any, weights: Any, real: Any, counted: Any) -> tuple[Any, Any]:
+        """`step` for each client."""
+        real = _both(_positions(output, target, real), counted.view(-1))
+        both = self._weighted(self._call(self._unreduced, output, target), output, target, weights, real)
+        total, count = (each.reshape(len(counted), -1).sum(1) for each in both)
+        value = total if self._reduction == "sum" else total / count.clamp(min=1e-30)
+        return value, torch.stack([total.data, count], 1)
 
     def training_scores(self, batches: Batches, head: int, reported: Array, outputs: Any = None) -> Scores:
         """From each step's mean, or its sum and divisor. A step's rows get equal parts of those."""
@@ -272,6 +295,11 @@ class Loss:
         target = torch.tensor(labels, dtype={"i": torch.int64, "f": torch.float32}.get(labels.dtype.kind))
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             return float(self._unreduced(torch.tensor(outputs, dtype=torch.float32), target).mean())
+
+
+def _wants_outputs(head: Head, loss: Loss, target: Any, rows: Feed) -> bool:
+    is_enough = loss.is_likelihood(torch.is_floating_point(target), rows.weights)
+    return any(not (is_enough and type(metric) is Perplexity) for metric in head.metrics)
 
 
 def _is_plain(loss: Any, kind: Any) -> bool:

@@ -206,7 +206,7 @@ class TorchNet:
             return list(on_row_twice(module, lambda both: self.call(module, both), inputs))
         with explaining_model(self.model, [each.shape[1:] for each in inputs], advice=_advice(inputs)):
             positional, named = self.arguments(inputs)
-            return self.by_head(module(*positional, **named), len(inputs[0]))
+            return self.by_head(self.hardware.autocast(module, *positional, **named), len(inputs[0]))
 
     def by_head(self, outputs: Any, rows: int) -> list[Any]:
         found = by_head(self.model, outputs)

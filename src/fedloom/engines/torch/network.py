@@ -209,7 +209,7 @@ class TorchNetwork(Network):
             if training != self._training:
                 on.net.set_mode(on.module, training=training)
                 undo.callback(on.net.set_mode, on.module, training=self._training)
-            outputs = self._on_copies(part, inputs, named)
+            outputs = on.net.hardware.autocast(self._on_copies, part, inputs, named)
             if weights and not on.is_replica:
                 used = {name: own[name] for name in part.weights} if isinstance(part, Head) else own
                 _require_no_views(part if isinstance(part, torch.nn.Module) else on.module, used, weights)

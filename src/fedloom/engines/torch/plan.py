@@ -1,8 +1,10 @@
 """Which of the fast paths suit a known module, found by trying a step on copies of it; and who is stacked."""
 
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import nn
 
 from fedloom.engines.engine import Batches, Feed, J, Job, row_specs
 from fedloom.engines.padding import packed
+from fedloom.engines.torch.dense import is_dense
 from fedloom.engines.torch.net import TorchNet, works
 from fedloom.engines.torch.network import Instance
 from fedloom.engines.torch.replica import Replica
@@ -23,6 +26,10 @@ from fedloom.trees import Tree, leaves, map_leaves
 
 # On the CPU, stacking saves Python's time, and pays only while the whole stack stays in the processor's cache.
 _CACHE_BYTES = 9 * 2**20
+# A stack is about this much work, as its steps times what each holds, so that long clients spread over the cores.
+_WORK_BYTES = 2**28
+# On the CPU, clients are sorted by their steps among so many neighbours.
+_NEIGHBOURS = 64
 # On a GPU, a client takes about this many times what its forward pass holds, with gradients and optimizer state.
 _GPU_HEADROOM = 6
 
@@ -43,12 +50,33 @@ class Stacking(NamedTuple):
     """What a step holds for each further row."""
     for_objective: float = 1.0
     """What `most` is multiplied by under an objective, whose steps have more Python to share."""
+    most_steps: float = math.inf
+    """About how many the clients of a padded stack take together. On a GPU, there are no cores to share."""
+
+    @property
+    def most_padded(self) -> int:
+        """Such a stack makes no gradients of its weights, so on the CPU it pays beyond the cache."""
+        return self.most if self.most_steps == math.inf else 4 * self.most
 
     def pays(self, jobs: Sequence[Job]) -> bool:
         if len(jobs) < self.whole_step:
             return False
         widths = np.array([len(stride.clients) for stride in strides(jobs)])
         return bool(widths.sum() >= np.where(widths == len(jobs), self.whole_step, self.part_step).sum())
+
+    def by_length(self, jobs: Sequence[J]) -> Iterator[list[J]]:
+        """Padded stacks, longest client first. So those that have steps left are always the first of a stack."""
+        for _, of_width in groupby(sorted(jobs, key=lambda job: (-_width(job), -_steps(job))), _width):
+            steps = np.array(list(map(_steps, alike := list(of_width))))
+            count = math.ceil(max(len(alike) / self.most_padded, steps.sum() / self.most_steps))
+            # An even number of stacks with equal work, so that the cores finish together.
+            count += count % 2 if self.most_steps < math.inf else 0
+            count = min(count, max(1, len(alike) // self.whole_step))
+            shares = (steps.cumsum() - steps / 2) * count // steps.sum()
+            for _, share in groupby(zip(shares.tolist(), alike, strict=True), itemgetter(0)):
+                stack = [job for _, job in share]
+                size = math.ceil(len(stack) / math.ceil(len(stack) / self.most_padded))
+                yield from (stack[first : first + size] for first in range(0, len(stack), size))
 
 
 class Plan(NamedTuple):
@@ -57,11 +85,13 @@ class Plan(NamedTuple):
     takes_one_row: bool
     channels_last: bool
     stacking: Stacking | None
+    is_dense: bool
+    """Whether a stack may be padded, and do without vmap, unless it has an objective."""
 
     def groups(
         self, jobs: Iterable[J], moving: Collection[str], kept_bytes: Callable[[Batches], int]
     ) -> Iterator[list[J]]:
-        """The jobs in order: alone, or in stacks of neighbours that are alike.
+        """The jobs alone, or in stacks of neighbours that are alike. Only padded stacks are out of order.
 
         `moving` names the weights that move, and `kept_bytes` gives the size of the outputs that metrics wait for.
         """
@@ -77,6 +107,10 @@ class Plan(NamedTuple):
             return int(rows + held + extras + sum(job.weights[name].nbytes for name in moving))
 
         for (objective, _), alike in groupby(jobs, key=lambda job: (job.objective, _likeness(job, moving))):
+            if self.is_dense and objective is None:
+                for near in packed(alike, size, max(bounds.most_padded, _NEIGHBOURS), bounds.most_bytes):
+                    yield from bounds.by_length(near) if len(near) > 1 else [near]
+                continue
             most = int(bounds.most * bounds.for_objective) if objective else bounds.most
             for group in packed(alike, size, most, bounds.most_bytes):
                 yield from [group] if bounds.pays(group) else ([job] for job in group)
@@ -97,14 +131,28 @@ def make_plan(net: TorchNet, module: Any, weights: Tree, batch: Feed) -> Plan:
     sizes = len(batch.inputs[0]), trial.row_bytes
     if on_cpu:
         most = 0 if has_kernels else min(32, _CACHE_BYTES // trial.held_bytes)
-        stacking = Stacking(4, 8, most, 2**26, *sizes, for_objective=1.5)
+        stacking = Stacking(
+            4, 8, most, 2**26, *sizes, for_objective=1.5, most_steps=_WORK_BYTES / trial.held_bytes
+        )
     else:
         room = net.hardware.free_bytes() // (_GPU_HEADROOM * trial.held_bytes)
         # A power of two, so that a little more or less free memory leaves the stacks, and their rounding, alone.
         stacking = Stacking(2, 3, min(512, (1 << room.bit_length()) // 2), 2**30, *sizes)
     may_stack = stacking.most >= stacking.whole_step
+    dense = is_dense(module) and net.losses.may_pad
     stacks = may_stack and works(lambda: _try_stack(net, module, weights, batch, trial))
-    return Plan(tuple(trial.buffers), takes_one_row, on_cpu and has_kernels, stacking if stacks else None)
+    return Plan(
+        tuple(trial.buffers), takes_one_row, on_cpu and has_kernels, stacking if stacks else None, dense
+    )
+
+
+def _steps(job: Job) -> int:
+    return sum(len(batches.lengths) for batches in job.batches)
+
+
+def _width(job: Job) -> int:
+    """Equal for clients whose longest batches are short, or within a factor of two, so that padding costs little."""
+    return max(31, max(int(batches.lengths.max()) for batches in job.batches) - 1).bit_length()
 
 
 def _running(module: Any) -> list[str]:

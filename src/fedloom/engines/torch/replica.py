@@ -2,13 +2,14 @@
 
 from typing import Any, Literal, TypeAlias
 
+from fedloom.engines.torch.dense import DenseLayers
 from fedloom.engines.torch.draws import Draws
 from fedloom.engines.torch.net import TorchNet
 from fedloom.engines.torch.shortcuts import Products, suit_stacks, take_shortcuts
 from fedloom.engines.torch.weights import duplicate, registered
 from fedloom.trees import Tree
 
-Role: TypeAlias = Literal["inference", "trial", "alone", "stacked"]
+Role: TypeAlias = Literal["inference", "trial", "alone", "stacked", "dense"]
 
 
 class Replica:
@@ -24,6 +25,7 @@ class Replica:
             take_shortcuts(self.module, self.products, net.model.head)
         if role == "stacked":
             suit_stacks(self.module)
+        self.dense = DenseLayers(self.module) if role == "dense" else None
 
     def __getitem__(self, name: str) -> Any:
         holder, key = self._places[name]

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fedloom.engines.torch import fourier
+from fedloom.engines import fourier
+from fedloom.engines.torch.convolution import convolve
 
 # A smaller gradient stays in the processor's cache, and costs less than the Python that would avoid it.
 _LARGE_WEIGHT = 2**18
@@ -69,11 +70,11 @@ def _weight_first(layer: Any, input: Any) -> Any:
     if input.ndim != 2:
         return nn.Linear.forward(layer, input)
     y = (layer.weight @ input.T).T.contiguous()
-    return y if layer.bias is None else y + layer.bias
+    return y if layer.bias is None else y + layer.bias.to(y.dtype)
 
 
 def _padding(layer: Any) -> fourier.Pair | None:
-    """The zeros on each side, if `fourier.convolve` can stand in for the layer."""
+    """The zeros on each side, if `convolve` can stand in for the layer."""
     if (layer.stride, layer.dilation, layer.groups, layer.padding_mode) != ((1, 1), (1, 1), 1, "zeros"):
         return None
     if layer.padding == "same":
@@ -85,17 +86,22 @@ def _padding(layer: Any) -> fourier.Pair | None:
 
 def _convolution(layer: Any, padding: fourier.Pair, is_normed: bool, input: Any) -> Any:
     x, weight, bias = input, layer.weight, layer.bias
-    pays = x.ndim == 4 and x.dtype == weight.dtype == torch.float32
+    pays = x.ndim == 4 and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     pays = pays and fourier.pays(x.shape, weight.shape, padding)
     # With a bias of zero, blank regions give exactly zero, where rounding would decide a ReLU's slope.
     if not pays or not (is_normed if bias is None else bias.all()):
         return nn.Conv2d.forward(layer, x)
     layout = torch.contiguous_format if x.is_contiguous() and weight.is_contiguous() else torch.channels_last
-    return fourier.convolve(x, weight, bias, padding, layout)
+    return convolve(x, weight, bias, padding, layout)
 
 
 def _dense(layer: Any, name: str, products: Products, input: Any) -> Any:
-    if products.wanted and input.ndim == 2 and input.dtype == torch.float32:
+    if (
+        products.wanted
+        and input.ndim == 2
+        and input.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    ):
         return _Dense.apply(input, layer.weight, layer.bias, name, products)
     return nn.Linear.forward(layer, input)
 

@@ -1,7 +1,8 @@
-"""The steps of a stack of clients: each weight that moves has a first axis of clients, and vmap runs over it."""
+"""The steps of a stack of clients: each weight that moves has a first axis of clients."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,11 +10,13 @@ import torch
 
 from fedloom.data.examples import Array
 from fedloom.engines.engine import Batches, Feed, Job, Scores
+from fedloom.engines.torch.dense import as_gradients
 from fedloom.engines.torch.descent import InPlace, completed
 from fedloom.engines.torch.losses import Kept, joined
 from fedloom.engines.torch.net import TorchNet
 from fedloom.engines.torch.network import Instance
 from fedloom.engines.torch.replica import Replica
+from fedloom.engines.torch.shortcuts import Product
 from fedloom.engines.torch.step import forward, gradients, local_data
 from fedloom.engines.torch.tensors import Stacked, viewed
 from fedloom.errors import ModelError
@@ -24,7 +27,7 @@ R = TypeVar("R")
 
 
 class Stride(NamedTuple):
-    """One step of several clients, whose batches have the same length. So nothing is padded."""
+    """One step of several clients. A batch that is shorter than `length` is padded."""
 
     clients: Array
     steps: Array
@@ -32,16 +35,16 @@ class Stride(NamedTuple):
     length: int
 
 
-def strides(jobs: Sequence[Job]) -> Iterator[Stride]:
-    """Each client's steps in its own order. One whose batch is short waits until no longer batch is left."""
+def strides(jobs: Sequence[Job], *, pads: bool = False) -> Iterator[Stride]:
+    """Each client's steps in its own order. Unless it `pads`, a short batch waits until no longer one is left."""
     own = [np.concatenate([batches.lengths for batches in job.batches]) for job in jobs]
     counts, lengths = np.array([len(each) for each in own]), np.concatenate(own)
     ends = counts.cumsum()
     steps, length = ends - counts, 0
     while (waiting := np.flatnonzero(steps < ends)).size:
         due = lengths[steps[waiting]]
-        length = int(due[due <= length].max(initial=0) or due.max())
-        clients = waiting[due == length]
+        length = int((0 if pads else due[due <= length].max(initial=0)) or due.max())
+        clients = waiting if pads else waiting[due == length]
         yield Stride(clients, steps[clients], length)
         steps[clients] += 1
 
@@ -85,17 +88,24 @@ def train_stacked(
     """
     net, blocks = on.net, [batches for job in jobs for batches in job.batches]
     rows, order = _end_to_end(blocks)
-    lengths, schedule = np.concatenate([block.lengths for block in blocks]), list(strides(jobs))
-    starts = lengths.cumsum() - lengths
-    places = [(starts[stride.steps, None] + np.arange(stride.length)).ravel() for stride in schedule]
+    lengths = np.concatenate([block.lengths for block in blocks])
+    starts, schedule = lengths.cumsum() - lengths, list(strides(jobs, pads=replica.dense is not None))
+    # Padding repeats a batch's last row.
+    places = [
+        (starts[steps, None] + np.minimum(np.arange(length), lengths[steps, None] - 1)).ravel()
+        for _, steps, length in schedule
+    ]
     all_picks = _on_device(net, [order[each] for each in places])
     all_clients = _on_device(net, [stride.clients for stride in schedule])
+    masks = [(np.arange(length) < lengths[steps, None]).ravel() for _, steps, length in schedule]
+    all_counted = net.tensor(np.concatenate(masks)).split(list(map(len, masks)))
 
     replica.load(start)
     rows, stack, steps = rows.map(net.tensor), _Stack(on, replica, optimizer, start, jobs), []
-    for stride, picks, clients in zip(schedule, all_picks, all_clients, strict=True):
-        batch = rows.map(partial(_picked, picks, stride.length))
-        steps.append(stack.step(stride.clients.tolist(), clients, batch))
+    for stride, picks, clients, counted in zip(schedule, all_picks, all_clients, all_counted, strict=True):
+        batch = rows.map(partial(torch.index_select, dim=0, index=picks))
+        chosen = _Chosen(stride.clients.tolist(), clients, lengths[stride.steps].tolist(), counted)
+        steps.append(stack.step(chosen, batch))
     # An idle replica must not keep the stack's memory.
     replica.load(start)
 
@@ -103,7 +113,7 @@ def train_stacked(
     step_ends = np.cumsum([len(block.lengths) for block in blocks])
     row_ends = np.cumsum([len(block.order) for block in blocks])
     by_step = np.split(np.argsort(np.concatenate([stride.steps for stride in schedule])), step_ends[:-1])
-    by_row = np.split(np.argsort(np.concatenate(places)), row_ends[:-1])
+    by_row = np.split(np.unique(np.concatenate(places), return_index=True)[1], row_ends[:-1])
     scores = []
     for block, at, own in zip(blocks, by_step, by_row, strict=True):
         kept = [[losses[at], *(output[own] for output in outputs)] for losses, *outputs in heads]
@@ -118,19 +128,30 @@ def summed_change(start: Tree, ends: Tree, weights: Sequence[float]) -> tuple[Tr
         # Counters and flags go through float64, in which they are exact and cannot wrap.
         wide = torch.promote_types(end.dtype, torch.float32 if end.is_floating_point() else torch.float64)
         changes[name] = end.to(wide).sub_(start[name].to(wide)).reshape(len(weights), -1)
-    # A finite sum has only finite terms, and takes less to find.
-    finite = torch.stack([change.sum(1) for change in changes.values()]).isfinite().all(0).tolist()
-    if not all(finite):
+    scales = viewed(-np.array(weights, np.float64), next(iter(ends.values())).device)
+
+    def summed() -> list[Any]:
+        return [x[0] * -weights[0] if len(x) == 1 else scales.to(x.dtype) @ x for x in changes.values()]
+
+    sums, finite = summed(), [True] * len(weights)
+    # A finite sum has only finite terms, and takes less to find. A product may skip a term whose weight is 0.
+    if not (all(weights) and torch.stack([total.sum() for total in sums]).isfinite().all().tolist()):
         counts = torch.stack([change.isfinite().all(1) for change in changes.values()]).all(0)
-        finite = counts.tolist()
         for change in changes.values():
             change.masked_fill_(~counts[:, None], 0)
-    if len(weights) == 1:
-        sums = [change.mul_(-weights[0]) for change in changes.values()]
-    else:
-        scales = viewed(-np.array(weights, np.float64)[:, None], next(iter(ends.values())).device)
-        sums = [change.mul_(scales.to(change.dtype)).sum(0) for change in changes.values()]
+        sums, finite = summed(), counts.tolist()
     return {name: total.view(start[name].shape) for name, total in zip(changes, sums, strict=True)}, finite
+
+
+class _Chosen(NamedTuple):
+    """Some clients of a stack, and the lengths of their batches."""
+
+    clients: list[int]
+    index: Any
+    """`clients` on the device."""
+    lengths: list[int]
+    counted: Any
+    """On the device: which of their rows are not padding."""
 
 
 class _Stack:
@@ -158,35 +179,53 @@ class _Stack:
             state = torch.vmap(optimizer.init)(values)
             self._state = map_leaves(lambda leaf: _unshared(leaf.to(place)), state)
 
-    def step(self, clients: list[int], index: Any, batch: Feed) -> Kept:
-        """One step for some of the clients. `index` is `clients` on the device."""
-        on, given, held = self._on, self._given, {"weights": self.weights, "state": self._state}
-        if len(clients) < self._count:
-            given = map_leaves(lambda x: Stacked(x.values[index]) if isinstance(x, Stacked) else x, given)
-        # A step in place for everyone needs no copies.
-        whole = self._in_place and not on.buffers and len(clients) == self._count
-        own = held if whole else map_leaves(lambda leaf: leaf.index_select(0, index), held)
+    def step(self, chosen: _Chosen, batch: Feed) -> Kept:
+        """One step for some of the clients, whose batches are end to end."""
+        on, given, count = self._on, self._given, len(chosen.clients)
+        held = {"weights": self.weights, "state": self._state}
+        is_first_part = chosen.clients[-1] == count - 1
+        part = slice(count) if is_first_part else chosen.index
+        if count < self._count:
+            given = map_leaves(lambda x: Stacked(x.values[part]) if isinstance(x, Stacked) else x, given)
+        # A step in place for the first clients of the stack needs no copies.
+        if has_views := self._in_place and not on.buffers and is_first_part:
+            own = held if count == self._count else map_leaves(itemgetter(part), held)
+        else:
+            own = map_leaves(lambda leaf: leaf.index_select(0, chosen.index), held)
         values, state = {name: own["weights"][name] for name in on.net.parameters}, own["state"]
-        watched = {name: value.data.requires_grad_() for name, value in values.items()}
-        weights = own["weights"] | watched
-        # vmap refuses to branch on values, so an objective that draws nothing for one length of batch never will.
-        length = batch.inputs[0].shape[1]
-        on.generators = None if length in self._lengths else self._generators
-        self._lengths.add(length)
-        losses, kept, buffers = stacked_forward(on, self._replica, clients, weights, batch, given["data"])
-        if on.generators and on.generators.were_used():
-            raise ModelError("the clients of a stack would share the objective's draws.")
-        found = gradients(on, losses.sum(), watched)
+        buffers, products = Tree(), list[Product]()
+        if dense := self._replica.dense:
+            on.draws.choose(chosen.clients, None, chosen.lengths)
+            found, products, kept = dense.step(on, values, batch, chosen.counted.view(count, -1))
+        else:
+            batch = batch.map(lambda column: column.unflatten(0, (count, -1)))
+            found, buffers, kept = self._mapped(chosen, own["weights"], batch, given["data"])
         if self._in_place:
-            self._in_place.step(found, state, values, float(given["extras"]["learning_rate"]))
+            extras = map_leaves(lambda x: x.values if isinstance(x, Stacked) else x, given["extras"])
+            self._in_place.step(found, state, values, extras, products)
         elif on.objective and len(found) < len(values):
             raise ModelError("a stack's optimizer cannot skip the parameters that have no gradient.")
         else:
-            stacked = (map_leaves(Stacked, nest) for nest in (completed(found, values), state, values))
+            found = completed(found | as_gradients(products), values)
+            stacked = (map_leaves(Stacked, nest) for nest in (found, state, values))
             values, state = _for_each(self._optimizer.step, *stacked, given["extras"])
-        if not whole:
-            _put(held, index, {"weights": values | buffers, "state": state})
+        if not has_views:
+            _put(held, chosen.index, {"weights": values | buffers, "state": state})
         return kept
+
+    def _mapped(self, chosen: _Chosen, weights: Tree, batch: Feed, data: Nest) -> tuple[Tree, Tree, Kept]:
+        """The gradients, the buffers and what the step reports, under vmap."""
+        on = self._on
+        watched = {name: weights[name].data.requires_grad_() for name in on.net.parameters}
+        # vmap refuses to branch on values, so an objective that draws nothing for one length of batch never will.
+        on.generators = None if chosen.lengths[0] in self._lengths else self._generators
+        self._lengths.add(chosen.lengths[0])
+        losses, kept, buffers = stacked_forward(
+            on, self._replica, chosen.clients, weights | watched, batch, data
+        )
+        if on.generators and on.generators.were_used():
+            raise ModelError("the clients of a stack would share the objective's draws.")
+        return gradients(on, losses.sum(), watched), buffers, kept
 
 
 def _unshared(tensor: Any) -> Any:
@@ -221,7 +260,3 @@ def _on_device(net: TorchNet, indices: Sequence[Array]) -> Sequence[Any]:
     """In one transfer, since a transfer waits for the device."""
     parts: Sequence[Any] = net.tensor(np.concatenate(indices, dtype=np.int64)).split(list(map(len, indices)))
     return parts
-
-
-def _picked(picks: Any, length: int, column: Any) -> Any:
-    return column.index_select(0, picks).unflatten(0, (-1, length))

@@ -12,6 +12,7 @@ from fedloom.aggregate import Turn
 from fedloom.algorithms import Algorithm
 from fedloom.data.federation import Federation
 from fedloom.engines.device import CPU, Device
+from fedloom.engines.threads import autocast_settings
 from fedloom.errors import SettingError, quoted
 from fedloom.readers.memory import from_function
 from fedloom.training.batches import Loader
@@ -77,7 +78,7 @@ class RayExecutor:
             held = self._untrained()
             weights = {name: None if x is held.get(name) else x for name, x in whole.items()}
             assignment = assignment._replace(broadcast=assignment.broadcast | {"weights": weights})
-        message = assignment, turn._replace(blank=_no_blank)
+        message = assignment, turn._replace(blank=_no_blank), autocast_settings()
         sent = ray.put(pack_parts({"The server's broadcast": assignment.broadcast}, message))
         wanted = [user._setup.hex() for user in pool.users]
         # Where each client's own arrays travel, the cohort goes in pieces that fit in memory.

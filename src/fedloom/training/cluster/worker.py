@@ -15,6 +15,7 @@ from fedloom.data.federation import Federation
 from fedloom.engines.checks.binding import Binding
 from fedloom.engines.device import Device
 from fedloom.engines.model import Model
+from fedloom.engines.threads import autocast_as
 from fedloom.errors import ModelError, SettingError
 from fedloom.training.batches import Loader
 from fedloom.training.client import Assignment
@@ -94,7 +95,9 @@ class Worker:
                 self._ready[name] = _set_up(*ray.get(setup[0]))
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                result = pack(_train(task.open(), *self._ready[name], *message.open()))
+                assignment, turn, autocast = message.open()
+                with autocast_as(autocast):
+                    result = pack(_train(task.open(), *self._ready[name], assignment, turn))
         except Exception as error:
             result = Failure.of(error)
         return Answer(result, SentWarning.distinct(caught))

@@ -1,7 +1,7 @@
 """Convolutions as products of spectra, which for wide kernels and many channels take far less arithmetic.
 
 The images are small, so a Fourier transform is two matrix products: one down the image, and one across it.
-Complex numbers are kept as two real planes. All of it is linear algebra, whose gradients autograd knows.
+Complex numbers are two real planes: for each frequency, [[a, -b], [b, a]] @ [c, d] is (a + bi) * (c + di).
 """
 
 from functools import lru_cache
@@ -9,14 +9,13 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedloom.data.examples import Array
 
 Pair = tuple[int, ...]
 """Down and across."""
 
-# The matrices are thin, so a multiplication costs about twice what it does in torch's own convolution.
+# The matrices are thin, so a multiplication costs about twice what it does in a direct convolution.
 _LEAST_SAVING = 3
 # Larger arrays are mapped and zeroed afresh in each step, which takes the gain away.
 _MOST_NUMBERS = 4 * 2**20
@@ -24,7 +23,7 @@ _MOST_NUMBERS = 4 * 2**20
 
 @lru_cache(256)
 def pays(images: tuple[int, ...], kernels: tuple[int, ...], padding: Pair) -> bool:
-    """Whether `convolve` is quicker than `conv2d` on arguments of these shapes."""
+    """Whether spectra are the quicker way, for arguments of these shapes, channels first."""
     (rows, channels), filters = images[:2], kernels[0]
     periods, sizes = _geometry(images[2:], kernels[2:], padding)
     if channels != kernels[1] or min(sizes) < 1:
@@ -37,7 +36,7 @@ def pays(images: tuple[int, ...], kernels: tuple[int, ...], padding: Pair) -> bo
         (channels * filters, kernels[2:], 2),
         (rows * filters, sizes, 2),
     )
-    transforms = sum(
+    transforming = sum(
         count * 2 * (downs * height + frequencies * planes) * width
         for count, (height, width), planes in spectra
     )
@@ -46,27 +45,7 @@ def pays(images: tuple[int, ...], kernels: tuple[int, ...], padding: Pair) -> bo
         max(n * planes for n, _, planes in spectra),
     )
     direct = rows * prod(kernels) * prod(sizes)
-    return direct > _LEAST_SAVING * (transforms + products) and largest * frequencies <= _MOST_NUMBERS
-
-
-def convolve(x: Any, weight: Any, bias: Any, padding: Pair, layout: Any) -> Any:
-    """`conv2d` in float32 with a stride of one. `layout` is the memory format of the result."""
-    (rows, channels), filters = x.shape[:2], len(weight)
-    of_images, of_kernels, (down, across) = _transforms(x.shape[2:], weight.shape[2:], padding)
-    # For each frequency, [[a, -b], [b, a]] @ [c, d] is the complex product of a + bi and c + di.
-    images = _spectra(x.permute(2, 3, 0, 1), *of_images).view(-1, 2, rows, channels)
-    images = images.transpose(1, 2).reshape(-1, 2 * rows, 2 * channels)
-    kernels = _spectra(weight.permute(2, 3, 1, 0), *of_kernels).view(-1, 2 * channels, filters)
-    halfway = torch.bmm(across, torch.bmm(images, kernels).view(len(across), -1, rows * filters))
-    y = (down @ halfway.view(down.shape[1], -1)).view(len(down), -1, rows, filters).permute(2, 3, 0, 1)
-    y = y.clone(memory_format=layout)
-    return y if bias is None else y.add_(bias.view(-1, 1, 1))
-
-
-def _spectra(x: Any, down: Any, across: Any) -> Any:
-    """From (height, width, ...) to (frequencies down, frequencies across * planes, the rest)."""
-    halfway = down @ x.contiguous().view(len(x), -1)
-    return torch.bmm(across, halfway.view(len(across), across.shape[2], -1))
+    return direct > _LEAST_SAVING * (transforming + products) and largest * frequencies <= _MOST_NUMBERS
 
 
 def _geometry(image: Pair, kernel: Pair, padding: Pair) -> tuple[Pair, Pair]:
@@ -76,7 +55,7 @@ def _geometry(image: Pair, kernel: Pair, padding: Pair) -> tuple[Pair, Pair]:
 
 
 @lru_cache(64)
-def _transforms(image: Pair, kernel: Pair, padding: Pair) -> list[tuple[Any, Any]]:
+def transforms(image: Pair, kernel: Pair, padding: Pair) -> list[tuple[Array, Array]]:
     """The matrices down and across: for images, for kernels, and for the way back."""
     (tall, wide), (height, width) = _geometry(image, kernel, padding)
     # The spectrum of a real image is symmetric, so half of the frequencies down are enough, and count twice.
@@ -88,16 +67,16 @@ def _transforms(image: Pair, kernel: Pair, padding: Pair) -> list[tuple[Any, Any
         across = np.exp(-2j * np.pi / wide * np.outer(np.arange(wide), xs))
         real, imaginary = np.hstack([across.real, -across.imag]), np.hstack([across.imag, across.real])
         planes = (real, -imaginary, imaginary, real) if blocks else (real, imaginary)
-        return _interleaved(down.real, down.imag), _interleaved(*planes).expand(len(downs), -1, -1)
+        return _interleaved(down.real, down.imag), np.tile(_interleaved(*planes), (len(downs), 1, 1))
 
     down, across = matrices(np.arange(height), np.arange(width), scales=shares)
     return [
         matrices(np.arange(image[0]) + padding[0], np.arange(image[1]) + padding[1], blocks=True),
-        # conv2d correlates, so the kernel is taken backwards.
+        # A layer's convolution correlates, so the kernel is taken backwards.
         matrices(-np.arange(kernel[0]), -np.arange(kernel[1])),
         (down.mT, across.mT),
     ]
 
 
-def _interleaved(*planes: Array) -> Any:
-    return torch.from_numpy(np.stack(planes, 1).reshape(-1, planes[0].shape[1]).astype(np.float32, order="C"))
+def _interleaved(*planes: Array) -> Array:
+    return np.stack(planes, 1).reshape(-1, planes[0].shape[1]).astype(np.float32, order="C")
