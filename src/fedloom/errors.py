@@ -51,6 +51,8 @@ def warn(message: str) -> None:
 
 def quoted(text: object) -> str:
     """Text in double quotes, with control characters escaped so that it is safe in a terminal."""
+    if type(text) is str and text.isprintable() and '"' not in text and "\\" not in text:
+        return f'"{text}"'
     # A Windows path cannot hold a quote, and has to be shown as the user would type it.
     escaped = f'"{text}"' if isinstance(text, PureWindowsPath) else json.dumps(str(text), ensure_ascii=False)
     if escaped.isprintable():

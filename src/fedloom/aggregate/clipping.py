@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from fedloom.aggregate.mean import MEAN
 from fedloom.aggregate.wrapper import Changed, Wrapper
 from fedloom.errors import real_number
 from fedloom.trees import Nest
+
+_RUN, _TINY = 512, 1e-20
 
 
 @dataclass(frozen=True)
@@ -59,16 +62,31 @@ def current(bound: float | Adaptive, state: Nest) -> float:
 
 def clipped(reply: Reply, bound: float | Adaptive, state: Nest) -> tuple[Reply, dict[str, int]]:
     """The reply within the bound, in the L2 norm of all its channels together, and what to count of it."""
-    flat = map(np.ravel, arrays_of(reply))
-    norm = math.sqrt(sum(np.einsum("i,i", array, array, dtype=np.float64) for array in flat))
+    norm = math.sqrt(sum(map(_sum_of_squares, arrays_of(reply))))
     limit = current(bound, state)
     if not math.isfinite(norm):
         reply, norm = map_arrays(np.zeros_like, reply), math.inf
     elif norm > limit:
-        # In float64, since the factor for a huge update is too small for float32.
-        factor = np.float64(limit / norm)
-        reply = map_arrays(lambda array: (array * factor).astype(np.result_type(array, np.float32)), reply)
+        reply = map_arrays(partial(_scaled, limit / norm), reply)
     return reply, _counted(norm, bound, state)
+
+
+def _sum_of_squares(array: Any) -> float:
+    """Short runs of float32 are added up as they are, which is several times as fast, and right to seven digits."""
+    flat, total = np.ravel(array), 0.0
+    if flat.dtype == np.float32 and (whole := flat.size - flat.size % _RUN):
+        runs = flat[:whole].reshape(-1, _RUN)
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            quick = float(np.vecdot(runs, runs).sum(dtype=np.float64))
+        if _TINY < quick < math.inf:
+            flat, total = flat[whole:], quick
+    return total + float(np.einsum("i,i", flat, flat, dtype=np.float64))
+
+
+def _scaled(factor: float, array: Any) -> Any:
+    # The factor for a huge update is too small for float32.
+    dtype = np.result_type(array, np.float32)
+    return np.multiply(array, factor, dtype=dtype if factor > _TINY else np.float64).astype(dtype, copy=False)
 
 
 def _counted(norm: float, bound: float | Adaptive, state: Nest) -> dict[str, int]:

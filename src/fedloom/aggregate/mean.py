@@ -20,7 +20,7 @@ class Mean(Aggregator):
         for name, (value, weight) in message.items():
             sums, weights = total[name]
             for key, array in value.items():
-                sums[key] += float(weight) * array
+                sums[key] += array if weight == 1 else float(weight) * array
             total[name] = Channel(sums, weights + weight)
         return total
 

@@ -98,8 +98,14 @@ class Krum(_NeedsClients):
 
 
 def _middle(replies: Sequence[Reply], cut: int) -> dict[str, Tree]:
-    # NumPy sorts rows with vector instructions, several times faster than it partitions columns.
-    return _coordinatewise(lambda block: np.sort(block.T.copy())[:, cut : len(block) - cut].mean(1), replies)
+    def middle(block: np.ndarray) -> Any:
+        # NumPy sorts rows with vector instructions, several times faster than it partitions columns.
+        rows = block.T.copy()
+        rows.sort()
+        kept = rows[:, cut : len(block) - cut]
+        return kept.T.copy().mean(0) if kept.shape[1] <= 2 else kept.mean(1)
+
+    return _coordinatewise(middle, replies)
 
 
 def _coordinatewise(function: Callable[[np.ndarray], Any], replies: Sequence[Reply]) -> dict[str, Tree]:

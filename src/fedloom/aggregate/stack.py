@@ -16,7 +16,8 @@ from fedloom.trees import Nest, each
 Replies: TypeAlias = dict[str, Reply]
 """By client."""
 
-_BLOCK_VALUES = 2**22
+# A block stays in the processor's cache, unless there are so many clients that its rows would be too short.
+_CACHED_VALUES, _LEAST_WIDTH, _BLOCK_VALUES = 2**17, 2**11, 2**22
 
 
 class Stack(Aggregator):
@@ -56,9 +57,10 @@ class Collect(Stack):
 
 def blocks(arrays: Sequence[Any]) -> Iterator[np.ndarray]:
     """Some columns at a time of the matrix with one flattened array a row, so that it is never held twice."""
-    rows, width = [np.ravel(array) for array in arrays], max(1, _BLOCK_VALUES // len(arrays))
+    rows = [np.ravel(array) for array in arrays]
+    width = max(1, min(max(_CACHED_VALUES // len(rows), _LEAST_WIDTH), _BLOCK_VALUES // len(rows)))
     for start in range(0, max(1, rows[0].size), width):
-        yield np.stack([row[start : start + width] for row in rows])
+        yield np.array([row[start : start + width] for row in rows])
 
 
 def free_bytes() -> int:

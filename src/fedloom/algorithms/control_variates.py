@@ -1,6 +1,7 @@
 """SCAFFOLD: control variates against client drift."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from fedloom.algorithms.algorithm import Algorithm, Weighting
 from fedloom.algorithms.averaging import AnyAggregator, fedavg
 from fedloom.algorithms.client import ClientResult, ClientStart
 from fedloom.algorithms.rules import PLAIN, ClientRule, ServerRule, Turnout
+from fedloom.data.examples import Array
 from fedloom.errors import SettingError, name_of
 from fedloom.optim import SGD, Optimizer, Wrapper
 from fedloom.trees import Nest, Tree, each
@@ -71,11 +73,19 @@ class ScaffoldClient(ClientRule):
         extras, memory = result.start.extras, result.memory
         old = memory["control"] if memory else each(np.zeros_like, result.update)
         length = result.steps * extras["learning_rate"]
-        new = each(lambda u, c: u / length - c, result.update, extras["correction"]) if length else old
+        new = each(partial(_variate, length), result.update, extras["correction"]) if length else old
         # The server's sum holds the old variate at the old weight.
         held = memory.get("weight", 0.0) / (result.weight or 1.0)
-        change = Channel(each(lambda n, o: n - held * o, new, old), result.weight)
+        change = Channel(each(lambda n, o: n - (o if held == 1 else held * o), new, old), result.weight)
         return super().end(result)[0] | {CONTROL: change}, {"control": new, "weight": result.weight}
+
+
+def _variate(length: float, update: Array, correction: Array) -> Array:
+    """One new array, and read-only, so that the client's memory takes it with no copy."""
+    variate = np.asarray(update / length)
+    variate -= correction
+    variate.flags.writeable = False
+    return variate
 
 
 @dataclass(frozen=True)

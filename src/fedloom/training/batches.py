@@ -12,6 +12,7 @@ import numpy as np
 from fedloom import seeds
 from fedloom.augment.pipeline import Pipeline
 from fedloom.data.examples import (
+    SYNTHETIC,
     Array,
     Examples,
     as_examples,
@@ -169,6 +170,7 @@ class ClientData:
     """The real rows that undersampling left out. They count for its weight and its steps."""
 
     def __post_init__(self) -> None:
+        self.where = _where(self.client_id)
         self.examples = sum(map(count_real_rows, self.pieces)) + self.dropped
         self.lengths = self._lengths()
         """The rows in each step."""
@@ -176,8 +178,8 @@ class ClientData:
         """Some rows as an objective gets them, if they have sequences that are padded."""
 
     @property
-    def where(self) -> str:
-        return _where(self.client_id)
+    def _added(self) -> Array:
+        return ~is_real(self.pieces[0])
 
     def stream(self, purpose: str, first_step: int) -> str:
         return f"{purpose} from step {first_step}" if first_step else purpose
@@ -201,7 +203,7 @@ class ClientData:
     def batches(self, first_step: int = 0, *, all_columns: bool = False) -> LocalBatches:
         """`first_step` is how many steps the client has taken in this round. `all_columns` is for an objective."""
         rng = seeds.rng(self.loader.seed, self.stream("batches", first_step), self.round, self.client_id)
-        order = self.schedule.order(~is_real(self.pieces[0]), int(self.lengths.sum()), rng)
+        order = self.schedule.order(self._added, int(self.lengths.sum()), rng)
         return self.batches_of(order, self.lengths, first_step, all_columns=all_columns)
 
     def batches_of(self, order: Array, lengths: Array, first_step: int, *, all_columns: bool) -> LocalBatches:
@@ -214,7 +216,8 @@ class ClientData:
         else:
             feed, labels = self._feed(rows, True, all_columns)
             blocks = [Batches(feed, order, lengths, size, labels)]
-        return LocalBatches(blocks, len(lengths), len(order), int((~is_real(rows))[order].sum()))
+        synthetic = np.count_nonzero(self._added[order]) if SYNTHETIC in rows else 0
+        return LocalBatches(blocks, len(lengths), len(order), int(synthetic))
 
     def real_batches(
         self, *, training: bool = False, added: bool = False, all_columns: bool = False

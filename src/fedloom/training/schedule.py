@@ -63,13 +63,13 @@ class Schedule:
                 f"A client of {rows:,} rows would take {steps:,} steps of {min(size, rows):,} in a round, and the "
                 f"limit is {_MOST_ROWS:,} rows in all. Lower epochs or steps."
             )
-        return np.resize(epoch, steps)
+        return np.array((epoch * -(-steps // len(epoch)))[:steps], np.int64)
 
     def order(self, added: Array, count: int, rng: np.random.Generator) -> Array:
         """`count` row numbers. No row comes again before all have come; `added` marks the synthetic ones."""
         passes = -(-count // len(added))
         if self.shuffle:
-            order = np.tile(np.arange(len(added)), (passes, 1))
+            order = np.arange(len(added))[None].repeat(passes, 0)
             return rng.permuted(order, axis=1, out=order).ravel()[:count]
         # Added rows are spread evenly among the real ones, or matched steps would never reach them.
         place = np.empty(len(added))
