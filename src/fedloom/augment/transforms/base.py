@@ -113,6 +113,9 @@ def numeric_parts(rows: Examples, name: str) -> list[Array]:
 
 def image_parts(rows: Examples, name: str, layout: str | None) -> Iterator[tuple[Examples, str]]:
     """The columns to write to, and the layout of `name`. Images of uneven shape come one at a time."""
+    if len(rows) == 1 and rows[name].dtype.kind in "biuf":
+        yield rows, layout_of_batch(rows[name].shape, layout, f"in {quoted(name)}, ")
+        return
     firsts = {other: rows[other][0] for other in uneven_names(rows)}
     names = {name, *(key for key, row in firsts.items() if row.ndim > 1 and row.dtype.kind in "biuf")}
     split = {key: numeric_parts(rows, key) for key in names}

@@ -5,7 +5,7 @@ Images are (rows, height, width, channels), and every other argument has one row
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,13 @@ _ROWS = (1, 8, 32, 128)
 """Every batch is cut and padded to these, so an image shape costs four compilations at most."""
 _VALUES = 1 << 19
 """The most values in a piece, unless one image is larger. Its intermediate arrays then stay in cache."""
+_SMALL_IMAGE = 1 << 13
+"""For one image of at most so many values, a call to JAX costs more than NumPy's arithmetic."""
 
 
 def run_kernel(kernel: Callable[..., Any], compiled: bool, images: Array, *settings: Array) -> Array:
     """`kernel(xp, images, *settings)`, piece by piece, as a new array that may be read-only."""
+    compiled = compiled and (len(images) > 1 or images.size > _SMALL_IMAGE)
     run = _in_jax if compiled and images.dtype.isnative and not is_forked() else _in_numpy
     if len(images) == 1:
         return np.asarray(run(kernel, (images, *settings)))
@@ -44,14 +47,15 @@ def places(xp: Any, matrices: Any, height: int, width: int) -> tuple[Any, Any]:
     """The x and the y that each pixel comes from."""
     m = matrices[..., None, None]
     across, down = xp.arange(width, dtype=m.dtype), xp.arange(height, dtype=m.dtype)[:, None]
-    x = xp.clip(m[:, 0, 0] * across + (m[:, 0, 1] * down + m[:, 0, 2]), -1, width)
-    y = xp.clip(m[:, 1, 0] * across + (m[:, 1, 1] * down + m[:, 1, 2]), -1, height)
-    return x, y
+    both = xp.maximum(m[:, :, 0] * across + (m[:, :, 1] * down + m[:, :, 2]), -1)
+    return xp.minimum(both[:, 0], width), xp.minimum(both[:, 1], height)
 
 
 def sample(xp: Any, images: Any, x: Any, y: Any, fill: Any = None) -> Any:
     """Bilinear sampling, up to a pixel outside. There lies `fill`, or without it the nearest edge."""
     rows, height, width, channels = images.shape
+    if xp is np:
+        return _sample_by_channel(images, x, y, fill)
     # A frame around each image spares every sample a test of whether it is inside.
     if fill is None:
         framed = xp.pad(images, ((0, 0), (1, 2), (1, 2), (0, 0)), mode="edge")
@@ -70,14 +74,37 @@ def sample(xp: Any, images: Any, x: Any, y: Any, fill: Any = None) -> Any:
     def at(offset: int) -> Any:
         return xp.take(pixels, corner + offset, axis=0, mode="clip").astype(x.dtype)
 
-    def between(start: Any, end: Any, share: Any) -> Any:
-        blend = start + (end - start) * share
-        # A sample that falls on a pixel is that pixel, even beside a NaN.
-        return xp.where(share == 0, start, blend) if images.dtype.kind == "f" else blend
-
+    between = partial(_between, xp, images.dtype)
     dx, dy = (x - left)[..., None], (y - above)[..., None]
     sampled = between(between(at(0), at(1), dx), between(at(stride), at(stride + 1), dx), dy)
     return rounded(xp, sampled, images.dtype)
+
+
+def _sample_by_channel(images: Array, x: Array, y: Array, fill: Array | None) -> Array:
+    """The same with the channels first, since NumPy is slow along a short last axis."""
+    rows, height, width, channels = images.shape
+    planes, stride = images.transpose(3, 0, 1, 2), width + 3
+    if fill is None:
+        framed = np.pad(planes, ((0, 0), (0, 0), (1, 2), (1, 2)), mode="edge").astype(x.dtype)
+    else:
+        framed = np.empty((channels, rows, height + 3, stride), x.dtype)
+        framed[:], framed[:, :, 1:-2, 1:-2] = fill.T[:, :, None, None], planes
+    left, above = np.floor(x), np.floor(y)
+    origins = np.arange(stride + 1, framed[0].size, framed[0, 0].size)[:, None, None]
+    corner = above.astype(np.intp) * stride + left.astype(np.intp) + origins
+    near = np.array([0, stride, 1, stride + 1])[:, None, None, None] + corner
+    pixels = framed.reshape(channels, -1).take(near, 1, mode="clip")
+    lines = _between(np, images.dtype, pixels[:, :2], pixels[:, 2:], x - left)
+    sampled: Array = rounded(
+        np, _between(np, images.dtype, lines[:, 0], lines[:, 1], y - above), images.dtype
+    )
+    return sampled.transpose(1, 2, 3, 0)
+
+
+def _between(xp: Any, dtype: Any, start: Any, end: Any, share: Any) -> Any:
+    blend = start + (end - start) * share
+    # A sample that falls on a pixel is that pixel, even beside a NaN.
+    return xp.where(share == 0, start, blend) if dtype.kind == "f" else blend
 
 
 def brighten(xp: Any, images: Any, factors: Any, limits: Any) -> Any:
