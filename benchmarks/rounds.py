@@ -1,6 +1,6 @@
 """Time a round of each workload on fedloom and its peers, one after another, and print the ratios.
 
-python benchmarks/rounds.py [WORKLOAD ...] [--only CONTENDER ...] [--repeats N] [--results FILE]
+python benchmarks/rounds.py [WORKLOAD ...] [--only CONTENDER ...] [--algorithm NAME] [--repeats N] [--results FILE]
 """
 
 import argparse
@@ -20,21 +20,21 @@ PEERS = ("fedjax", "pfl", "flower", "tff")
 TIMED_ONCE = ("flower", "tff")
 
 
-def measure(contender, workload):
+def measure(contender, workload, algorithm):
     if contender in OURS:
-        command = [sys.executable, HERE / "peers/on_fedloom.py", workload, OURS[contender]]
+        command = [sys.executable, HERE / "peers/on_fedloom.py", workload, OURS[contender], algorithm]
     else:
-        command = [python_of(contender), HERE / f"peers/on_{contender}.py", workload]
+        command = [python_of(contender), HERE / f"peers/on_{contender}.py", workload, algorithm]
     lines = run_offline(command).stdout.splitlines()
     return json.loads(next(line for line in lines if line.startswith("RESULT")).removeprefix("RESULT"))
 
 
-def compare(workload, contenders, repeats):
+def compare(workload, algorithm, contenders, repeats):
     """Each contender's median milliseconds. They take turns, so that a slow spell of the machine hits them all."""
     results = {name: [] for name in contenders}
     for repeat in range(repeats):
         for name in (name for name in contenders if not (repeat and name in TIMED_ONCE)):
-            results[name].append(measure(name, workload))
+            results[name].append(measure(name, workload, algorithm))
     times = {name: statistics.median(each["ms"] for each in found) for name, found in results.items()}
     print(f"\n{workload:<20}{'ms a round':>12}{'first round':>13}{'last loss':>11}  each repeat")
     for name, found in results.items():
@@ -56,6 +56,7 @@ def main():
     parser.add_argument(
         "--only", nargs="+", choices=[*OURS, *PEERS], default=["fedloom", "fedloom-torch", *PEERS]
     )
+    parser.add_argument("--algorithm", choices=["fedavg", "fedprox", "scaffold", "dp"], default="fedavg")
     parser.add_argument("--repeats", type=int, default=1, help="processes for each contender")
     parser.add_argument("--results", type=Path, help="a JSON file to keep the times in, for chart.py")
     arguments = parser.parse_args()
@@ -64,8 +65,9 @@ def main():
     os.environ["PYTHONPATH"] = str(HERE)
 
     for workload in arguments.workloads or WORKLOADS:
-        contenders = [name for name in arguments.only if name in (*OURS, *WORKLOADS[workload].peers)]
-        times = compare(workload, contenders, arguments.repeats)
+        peers = WORKLOADS[workload].peers if arguments.algorithm == "fedavg" else ["pfl"]
+        contenders = [name for name in arguments.only if name in (*OURS, *peers)]
+        times = compare(workload, arguments.algorithm, contenders, arguments.repeats)
         if path := arguments.results:
             kept = json.loads(path.read_bytes()) if path.exists() else {}
             path.write_text(json.dumps(kept | {workload: times}, indent=1), encoding="utf-8")

@@ -1,12 +1,14 @@
 """A million stored clients: the time and peak memory of a round, each case in a fresh process.
 
-python benchmarks/scale.py FOLDER [stores] [rounds] [long] [capped] [large]
+python benchmarks/scale.py FOLDER [stores] [population] [rounds] [long] [capped] [large]
 
-FOLDER keeps the stores, 5 GB in all, from one call to the next; `stores` only makes them. Only `rounds` is about
-time. Memory is Linux's count of resident pages, so it includes those of a store that are mapped at the time.
+FOLDER keeps the stores, 5 GB in all, from one call to the next; `stores` only makes them. Only `population` and
+`rounds` are about time. Memory is Linux's count of resident pages, so it includes those of a store
+that are mapped at the time.
 """
 
 import argparse
+import hashlib
 import json
 import re
 import statistics
@@ -17,7 +19,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from workloads import LEARNING_RATE, WORKLOADS
+from peers.on_fedloom import rounds_of
+from workloads import LEARNING_RATE, WORKLOADS, in_turns
 
 import fedloom as fl
 
@@ -66,6 +69,17 @@ def timed_rounds(path, cohort):
     return f"{1000 * statistics.median(seconds):,.0f} ms a round"
 
 
+def population(folder):
+    """A round of 100 out of 1,000,000 clients against one out of 10,000, with the stores in the system's cache."""
+    paths = [folder / f"{count}x2" for count in (POPULATIONS[0], POPULATIONS[-1])]
+    rounds = {path: rounds_of(simulation(path, cohort=100)) for path in paths}
+    for file in (file for path in paths for file in path.iterdir()):
+        with file.open("rb") as opened:
+            hashlib.file_digest(opened, "sha1")
+    (ms, _, _), (_, ratio, _) = in_turns(rounds, 41).values()
+    print(f"mlp, 100 of 10,000 clients: {ms:.0f} ms a round; of 1,000,000: {ratio:.2f} times that")
+
+
 def long_run(path):
     with tempfile.TemporaryDirectory() as out:
         run = simulation(path, cohort=50).run(1_000, out=out, progress=False)
@@ -110,8 +124,11 @@ def show(title, case, store, *arguments):
 
 def main(folder, figures):
     for name, shape in STORES.items():
-        if not (folder / name / "manifest.json").exists():
+        is_needed = figures != ["population"] or shape in [(POPULATIONS[0], 2), (POPULATIONS[-1], 2)]
+        if is_needed and not (folder / name / "manifest.json").exists():
             make_store(folder / name, *shape)
+    if "population" in figures:
+        population(folder)
     for cohort in COHORTS if "rounds" in figures else ():
         for count in POPULATIONS:
             show(f"mlp, {cohort:>6,} of {count:>9,} clients", timed_rounds, folder / f"{count}x2", cohort)
@@ -133,4 +150,4 @@ if __name__ == "__main__":
         parser.add_argument("folder", type=Path)
         parser.add_argument("figures", nargs="*", help="default: all")
         given = parser.parse_args()
-        main(given.folder, given.figures or ["rounds", "long", "capped", "large"])
+        main(given.folder, given.figures or ["population", "rounds", "long", "capped", "large"])

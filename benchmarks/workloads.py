@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 LEARNING_RATE = 0.02
+CLIP_NORM, NOISE_MULTIPLIER = 0.02, 0.5
+"""For DP-FedAvg. At first, every client of `mlp` is clipped."""
 TIMED_ROUNDS = 7
 SAMPLE = Path(__file__).parents[1] / "src/fedloom/datasets/fashion_mnist_sample.npz"
 
@@ -181,3 +183,20 @@ def time_rounds(one_round):
         loss = float(one_round())
         marks.append(time.perf_counter())
     report(marks, loss)
+
+
+def in_turns(rounds, count):
+    """For each function that runs a round: its milliseconds, their ratio to the first function's, and its last loss.
+
+    They take turns, so that a slow spell of the machine hits them all. Two rounds of each are not counted.
+    """
+    seconds, losses = {name: [] for name in rounds}, {}
+    for _ in range(2 + count):
+        for name, one_round in rounds.items():
+            start = time.perf_counter()
+            losses[name] = one_round()
+            seconds[name].append(time.perf_counter() - start)
+    first = np.array(next(iter(seconds.values()))[2:])
+    return {
+        name: (1000 * np.median(x[2:]), np.median(x[2:] / first), losses[name]) for name, x in seconds.items()
+    }

@@ -68,7 +68,9 @@ def test_the_results_are_the_same_to_the_bit_whatever_becomes_of_a_worker(base, 
         generator.save(trained / f"{pool.seed}-{os.getpid()}-{time.time_ns()}.safetensors")
         return [fl.augment.Generate(generator, count=4)]
 
-    private = fl.algorithms.fedavg(SGD, aggregator=fl.aggregate.DifferentialPrivacy(1, 1), weighting="uniform")
+    private = fl.algorithms.fedavg(
+        SGD, aggregator=fl.aggregate.DifferentialPrivacy(1, 1), weighting="uniform"
+    )
     repeatable = {
         "keras": {"augment": [fl.augment.Rotate(20, layout="HWC")], "callbacks": [die_once]},
         "torch": {"model": fl.Model(Net(), nn.CrossEntropyLoss(), ["accuracy"])},
