@@ -11,8 +11,8 @@ COMMAND = "python -m scripts.api"
 
 _PREFACE = f"""# API reference
 
-**What is on this page is public.** A program that uses only this keeps working in every later release: no name,
-argument or option is removed or changes its meaning. Everything else is internal and may change, even if it has no
+**What is on this page is public.** A program that uses only this keeps working in later releases. The changelog lists
+the rare exceptions, each with its upgrade step. Everything else is internal and may change, even if it has no
 underscore: other modules, such as `fedloom.data` and `fedloom.simulation`, and other members of these classes.
 
 A class that is shown without arguments is an interface to subclass, or one that fedloom makes and hands to you. A name
@@ -79,10 +79,11 @@ def _items(doc: str, heading: str) -> list[str]:
 
 
 def _markdown(doc: str) -> str:
-    """`Args:` and `Attributes:` become lists."""
+    """`Args:` and `Attributes:` become lists, and a doctest becomes a block of code."""
 
     def listed(section: re.Match[str]) -> str:
         items = re.sub(r"\n {5,}", " ", section[2])
         return re.sub(r"^    (\w+):", rf"- `{'.' * (section[1] == 'Attributes')}\1`:", items, flags=re.M)
 
+    doc = re.sub(r"^>>> .*(?:\n.+)*", r"```pycon\n\g<0>\n```", doc, flags=re.M)
     return re.sub(r"^(Args|Attributes):\n((?: .*\n?)+)", listed, doc, flags=re.M)

@@ -68,6 +68,8 @@ class Quantize(_Compressor):
 
     Rounding is random and unbiased (Alistarh et al., 2017). With `error_feedback` it is to the nearest, and
     the client adds what was lost to its next update. The metrics gain `bytes_sent` and `bytes_uncompressed`.
+
+    `bits` is from 2 to 16. Buffers are not compressed, and SCAFFOLD's control variate only with `error_feedback`.
     """
 
     bits: int = 8
@@ -103,6 +105,8 @@ class TopK(_Compressor):
 
     With `error_feedback` (Stich et al., 2018) the client adds what it left out to its next update. The
     metrics gain `bytes_sent` and `bytes_uncompressed`.
+
+    Each index counts as 4 bytes. Buffers are not compressed.
     """
 
     fraction: float

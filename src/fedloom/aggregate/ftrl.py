@@ -29,6 +29,8 @@ class DPFTRL(DifferentialPrivacy):
     then `buffers = decay * buffers + N`. The guarantee is for replacing all of one client's updates by zeros. It
     rests on how often a client takes part, so clients come by `fl.sampling.Cyclic()`.
 
+    A state that goes on with other settings, clients or seed starts its noise afresh, and is charged for both parts.
+
     Args:
         rounds: With `epsilon`, those that the noise is for.
         min_separation: The fewest rounds from a client's part to its next. By default, as many as the sampler gives.

@@ -51,6 +51,12 @@ class DifferentialPrivacy(Aggregator):
     "simulated" or "none"), `noise_multiplier`, `clip_norm` and `clipped`. Epsilon includes what the simulation's
     generators spent on the clients.
 
+    A round with no clients still adds noise and spends epsilon. Clients that you pass to `step` are accounted with no
+    gain from sampling. Integer buffers are withheld, and a running variance that noise takes below zero becomes zero.
+    With an `Adaptive` norm, the count gets noise of deviation `s = max(clients_per_round / 20, z)`, and the updates'
+    multiplier rises to `(z**-2 - (2 * s)**-2)**-0.5`. A `Wrapper` of your own may go around it only if its `leak()`
+    returns None.
+
     Args:
         clip_norm: The bound on a reply's L2 norm. An `Adaptive` one learns from a noised count, which is paid
             for out of the same `noise_multiplier` (Andrew et al., 2021).

@@ -40,7 +40,11 @@ class _NeedsClients(Stack):
 
 @dataclass(frozen=True)
 class Median(Stack):
-    """The median of each coordinate over the clients (Yin et al., 2018)."""
+    """The median of each coordinate over the clients (Yin et al., 2018).
+
+    Clients count equally, whatever their weights, as they do under `TrimmedMean` and `Krum`. If drop-outs leave too
+    few for those two, the round warns and changes nothing.
+    """
 
     def finish(self, total: Replies, turn: Turn) -> Aggregate:
         return Aggregate(_middle(list(total.values()), (len(total) - 1) // 2), turn.state)

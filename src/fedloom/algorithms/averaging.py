@@ -96,7 +96,10 @@ def fedadam(
     aggregator: AnyAggregator = None,
     weighting: Weighting = "examples",
 ) -> Algorithm:
-    """FedAdam (Reddi et al., 2021): FedAvg with `Adam(rate, 0.9, 0.99, epsilon=1e-3)` on the server."""
+    """FedAdam (Reddi et al., 2021): FedAvg with `Adam(rate, 0.9, 0.99, epsilon=1e-3)` on the server.
+
+    That includes Adam's bias correction. For other settings, pass the optimizer to `fedavg`.
+    """
     server = Adam(server_learning_rate, 0.9, 0.99, epsilon=1e-3)
     return fedavg(client_optimizer, server, aggregator=aggregator, weighting=weighting)
 

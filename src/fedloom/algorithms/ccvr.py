@@ -31,6 +31,8 @@ def calibrate(
     All clients send, for each class that they hold, their count and the sums of `net.features` and of its outer
     products. The server draws features from the pooled means and covariances. The other layers do not change.
 
+    Unlike in the usual code, the features are not transformed. It needs one class per row, and no personal layers.
+
     Args:
         rows_per_class: How many features it draws.
         epochs: Steps of `optimizer` on their cross-entropy, each on all of them, from the head as it is.

@@ -27,6 +27,9 @@ def scaffold(
 
     A client steps along `g + c - c_i`, and after `K` steps keeps `c_i += update / (K * rate) - c`. The
     server's `c` is the weighted mean of `c_i` over the whole population, in which `c_i` starts at zero.
+
+    With `weighting="uniform"` it is the paper's algorithm, and with "examples" it converges to the optimum of the
+    pooled rows. It needs the exact mean, so it allows compression but no clipping, noise or robust aggregator.
     """
     base = fedavg(client_optimizer, server_optimizer, aggregator=aggregator, weighting=weighting)
     return replace(

@@ -26,6 +26,8 @@ def ditto(
     """Ditto (Li et al., 2021): FedAvg, and each client also trains its own `v` on `loss + mu / 2 * |v - w_server|**2`.
 
     `v` starts as the initial model, and is what the client is scored with. The training metrics are FedAvg's.
+
+    A client that has not trained yet is scored with the server's model. It cannot go inside `personalize`.
     """
     base = fedavg(client_optimizer, aggregator=aggregator, weighting=weighting)
     return replace(base, client=DittoClient(real_number("mu", mu)), server=KeepInitial(server_optimizer))

@@ -26,6 +26,9 @@ def fedbuff(
     An update is against the weights that its client was sent. If the server has taken `t` steps since, it is
     multiplied by `(1 + t) ** -staleness`, or by `staleness(t)`. The metrics gain `staleness`, the mean of `t`, and
     `max_staleness`.
+
+    No client gets the same weights twice, so the server steps with fewer updates if no more can come. Batch
+    statistics are averaged as they stand. It refuses client-level privacy, and any sampler but `Uniform`.
     """
     plain = fedavg(
         client_optimizer, server_optimizer, aggregator=aggregator, weighting=weighting, objective=objective

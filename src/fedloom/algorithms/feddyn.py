@@ -20,6 +20,9 @@ def feddyn(
     """FedDyn (Acar et al., 2021): the gradient gains `alpha * (w - w_server + s)`, and then `s -= update`.
 
     A client's `s` starts at zero. The new model is the cohort's plain mean, plus the mean of `s` over all clients.
+
+    Clients count equally. It needs the exact mean, so it allows no clipping, and compression only with error
+    feedback.
     """
     optimizer = DynOptimizer(client_optimizer, real_number("alpha", alpha, ends="()"))
     base = fedavg(optimizer, aggregator=aggregator, weighting="uniform")

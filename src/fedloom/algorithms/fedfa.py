@@ -35,6 +35,9 @@ def fedfa(
     with the variances taken over the batch. `g` is in proportion to `v / (1 + v)`, where `v` is the variance of
     that statistic between clients, and averages 1 over a layer's channels.
 
+    The variance between clients is per channel, as in the paper. A client sends exact means after its training, in
+    place of running means. The training `loss` includes the noise.
+
     Args:
         layers: The layers whose outputs are changed, such as the last of each convolutional stage.
         probability: That a layer's output is changed in a step.

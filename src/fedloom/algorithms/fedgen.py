@@ -36,6 +36,9 @@ def fedgen(
     From the second round the loss gains `alpha * CE(head(G(y')), y') + beta * KL(head(G(y)) || net(x))`, where `y'`
     is 32 random labels. The head has to be linear. A class that no client has brought yet adds nothing.
 
+    Each client's head counts by its share of a row's label, as in the paper, and not by the batch's mean share as in
+    the usual code.
+
     Args:
         decay: Each round multiplies `alpha`, `beta` and the generator's rate by it. The first two stop at 1e-4.
         hidden: The width of the generator's hidden layer.

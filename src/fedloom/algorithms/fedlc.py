@@ -27,6 +27,8 @@ def fedlc(
     """FedLC (Zhang et al., 2022): the loss is taken of `logit_c - tau * n_c ** -0.25`. Prediction uses plain logits.
 
     `n_c` is the client's own count of the class, or 1e-8 if it has none.
+
+    It needs a classifier with one output.
     """
     objective = LcObjective(real_number("tau", tau))
     base = fedavg(

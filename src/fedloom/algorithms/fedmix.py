@@ -31,6 +31,9 @@ def naivemix(
 
     With `v = (1 - mix) * x + mix * mx`, the loss is `(1 - mix) * loss(v, y) + mix * loss(v, my)`.
 
+    It needs one target, a loss that takes soft labels, and inputs that are quantities. The means are taken after
+    `preprocess`, and sent once.
+
     Args:
         rows_per_mean: A client sends a mean for each whole group of so many rows. By default, and if it has
             fewer, it sends one mean of them all.
@@ -56,6 +59,8 @@ def fedmix(
 
     With `u = (1 - mix) * x`, the loss is
     `(1 - mix) * loss(u, y) + mix * loss(u, my) + mix * (1 - mix) * dot(gradient of loss(u, y) by u, mx)`.
+
+    The last term is divided by the batch size once, as in the paper, and not twice as in the usual code.
     """
     settings: Any = {"rows_per_mean": rows_per_mean, "aggregator": aggregator, "weighting": weighting}
     base = naivemix(client_optimizer, server_optimizer, mix=mix, **settings)

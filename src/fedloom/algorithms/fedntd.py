@@ -24,6 +24,8 @@ def fedntd(
 
     Each `q` is the softmax of `logits / tau` over all classes but the true one, which for a soft label is its
     likeliest. With two classes it is FedAvg.
+
+    It needs a classifier with one output.
     """
     objective = NtdObjective(real_number("beta", beta), real_number("tau", tau, ends="()"))
     return fedavg(

@@ -21,6 +21,9 @@ def fedproto(client_optimizer: Optimizer, *, mu: float = 1.0, weighting: Weighti
 
     A prototype `P[c]` is the mean, over the clients that have the class, of their mean features for it. With
     `weighting="examples"` it is the mean over their rows. A client predicts by the nearest prototype.
+
+    The network has to end in one dense layer with a bias, in which the server keeps the prototypes. A class that no
+    client has sent yet has the logit -1e9, which shows in a test loss. It cannot go inside `personalize`.
     """
     client, objective = ProtoClient(weighting == "uniform"), ProtoObjective(real_number("mu", mu))
     return Algorithm(client_optimizer, client, server=ProtoServer(), weighting=weighting, objective=objective)

@@ -23,6 +23,8 @@ def mimelite(
 
     Clients also send their full gradient at the server's weights, whose mean alone moves that state. Under
     `SGD(rate, momentum)` a step is `-rate * (g + momentum * m)`, and then `m = momentum * m + mean(gradient)`.
+
+    The paper's momentum has a factor `1 - momentum`, so multiply its rate by that. It cannot go inside `personalize`.
     """
     base = fedavg(client_optimizer, aggregator=aggregator, weighting=weighting)
     return replace(

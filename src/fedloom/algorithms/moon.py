@@ -27,6 +27,8 @@ def moon(
     """MOON (Li, He and Song, 2021): the loss gains `mu * softplus((cos(z, z_last) - cos(z, z_global)) / tau)`.
 
     `z` is `net.features`, so a projection is part of the network. A client's last model is at first the initial one.
+
+    Give the baseline the same projection. The features have to be one vector per row.
     """
     objective = MoonObjective(real_number("mu", mu), real_number("tau", tau, ends="()"))
     base = fedavg(client_optimizer, aggregator=aggregator, weighting=weighting, objective=objective)

@@ -28,6 +28,8 @@ def fednova(
 
     `a_i` is how far a constant gradient of 1 would have taken the client in its `K` steps of SGD:
     `rate * (K - m * (1 - m**K) / (1 - m)) / (1 - m)`, with momentum `m`.
+
+    Clients use `SGD`. It refuses `Clip` and `Zero`, which would bound the normalized update in place of the real one.
     """
     base = fedavg(client_optimizer, server_optimizer, aggregator=aggregator, weighting=weighting)
     client = NovaClient(getattr(client_optimizer, "momentum", 0.0))

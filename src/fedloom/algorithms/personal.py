@@ -19,6 +19,9 @@ def personalize(
 ) -> Algorithm:
     """`algorithm`, but each client trains its own copy of some weights, and never sends it.
 
+    The server's copy of those weights keeps its initial value, and a client that trains for the first time starts
+    from it.
+
     Args:
         layers: Names of layers or weights, as in `state.weights`, in which `*` stands for any text.
         batch_norm: Also keep every layer that has running statistics, whatever its name.

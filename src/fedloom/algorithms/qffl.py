@@ -27,6 +27,8 @@ def qffl(
 
     `F` is a client's loss before it trains, and `g` is its `update / rate`. The paper draws clients in proportion
     to their rows, as `fl.sampling.Weighted()` does.
+
+    It needs a loss that is never negative, and the mean as its aggregator, with or without compression.
     """
     base = fedavg(client_optimizer, server_optimizer, aggregator=aggregator, weighting=weighting)
     return replace(base, client=FairClient(real_number("q", q)))

@@ -29,7 +29,11 @@ class Turnout(NamedTuple):
 
 @dataclass(frozen=True)
 class ClientRule:
-    """What a client does in a round. `memory` is its own, and empty at first."""
+    """What a client does in a round. `memory` is its own, and empty at first.
+
+    Its arguments' arrays are read-only. After a round, a client's memory is `state.memory[client_id]["client"]`. The
+    channels "update", "buffers" and "counts" change the model's weights, and "control" is SCAFFOLD's.
+    """
 
     def update(self, client: Client, broadcast: Nest, memory: Nest) -> tuple[Reply, Nest]:
         """The reply, and the client's new memory. Write it to read the client's rows, or to train more than once.
@@ -103,7 +107,11 @@ def reply_of(update: Tree, buffers: Tree, weights: Tree, weight: float) -> Reply
 
 @dataclass(frozen=True)
 class ServerRule:
-    """What the server sends out, and what it does with the aggregate."""
+    """What the server sends out, and what it does with the aggregate.
+
+    It has no network. To train one on the server, keep its weights in the state, and in `apply` step a `Simulation`
+    of your own from `sim.init().with_weights(...)`, with `seed=turnout.seed`.
+    """
 
     optimizer: Optimizer = PLAIN
 

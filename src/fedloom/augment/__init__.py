@@ -11,6 +11,15 @@ The built-in transforms keep each row's type and range, and all but `Patch` its 
 - `fill`: what uncovered pixels become: "background" (the median of the image's border), a number, one number
   a channel, or, except in `Cutout`, "edge" (the nearest pixel).
 - `value_range`: black and white. By default, 0..1 for floats, 0..255 for uint8 and 0..65535 for uint16.
+
+When a step moves pixels, every other column with the image's height and width moves too. A column that the model
+lists in `masks`, or that has integers or at most 32 values, takes the nearest pixel. A target that looks like boxes
+or keypoints is refused: move it in a function of your own, or pass `column=` to say that it does not depend on
+position. Values are never changed, so a target that a flip would negate, such as a steering angle, needs your own
+function too. Consecutive geometric steps become one bilinear warp.
+
+Your own transform gets a copy of the batch, and returns every column with the same shape and type. It may add numeric
+columns only if the algorithm has an objective. Resizing and normalizing belong in `Model(preprocess=...)`.
 """
 
 from fedloom.augment.adders.copies import Oversample, Share, Undersample

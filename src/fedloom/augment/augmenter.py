@@ -29,6 +29,11 @@ class Augmenter:
     image where the shape does not tell. `num_classes` is for `MixUp` and `CutMix`. Your own functions run
     in one thread at a time, unless you say that they are `thread_safe`.
 
+    It takes arrays, Pillow images and torch tensors. In `DataLoader` workers, draws differ by worker and epoch, and
+    repeat with `seed` and `torch.manual_seed`. In any other process they do not repeat. It compiles for the first
+    four image shapes; further shapes, and worker processes, use NumPy. JAX's warning about a fork is harmless, since
+    workers do not use JAX. A Keras layer needs threads or spawned workers.
+
     >>> augment = Augmenter([Flip(), Saturation(0.5, 1.5)])
     >>> augment(np.zeros((96, 96, 3), np.uint8)).shape
     (96, 96, 3)

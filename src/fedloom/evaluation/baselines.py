@@ -66,6 +66,9 @@ def baselines(
     Both start from the run's first weights, and use its client optimizer, rates and transforms. They leave
     out adders, which may bring in other clients' rows, and transforms that are limited to some clients.
 
+    They also leave out the server optimizer, the aggregator, drift correction and conditions. The central model
+    trains on as many rows in each round as the run's mean round did.
+
     Args:
         run: What `sim.run` gave.
         test: A federation, whose clients are each judged on their own rows; or examples, on all of which

@@ -21,6 +21,9 @@ class ConditionalGAN(NeuralGenerator):
     Clients train the discriminator alone, and the server trains the generator against it (Augenstein et al., 2020).
     Your own `networks` are `{"generator": ..., "discriminator": ...}`. The first takes noise and one-hot labels, and
     gives rows. The second takes rows and one-hot labels, and gives for each the logit that it is real.
+
+    Rows are images in -1..1, or a table's normal scores. Batch normalization in the discriminator is refused under
+    privacy.
     """
 
     _MAKER, _READER = "generator", "discriminator"

@@ -27,6 +27,9 @@ class ClassGaussian(Generator):
     """Draws each class from Gaussians with its rows' means and covariances. It needs only sums, so it survives noise.
 
     Images are modelled by their smoothest cosines, and tables by each feature's normal scores.
+
+    Under privacy, clients count equally, a class has one Gaussian by default, and the part of each covariance that
+    noise alone would give is removed. A warning names a class that is lost in the noise.
     """
 
     scaling: Scaling = field(repr=False)

@@ -34,6 +34,10 @@ class Generator(ABC):
 
     It is the base of `ClassGaussian`, `Copula`, `ConditionalVAE` and `ConditionalGAN`. Get one from their `train`
     or `train_federated`, or from `load`, and give it to `augment.Generate`.
+
+    Its training rows may have no missing values. Without privacy, clients may also report their class counts, their
+    extreme values and their quantiles, and a table's file holds quantiles. An epsilon does not cover what was fitted
+    to the clients beforehand, such as `from_table`'s codes. Never train a generator on test data.
     """
 
     labels: tuple[int, ...]

@@ -30,6 +30,11 @@ class DPSGD:
     `row_epsilon`, the most that any client has spent so far, and `row_delta`, `row_guarantee` and
     `row_noise_multiplier`, the least in the round.
 
+    Nothing is claimed for sampling clients. A client is known by its id, so the same rows under another id begin a
+    new count. The guarantee is for the rows as the simulation gets them, so prepare each one by itself: a `map`, a
+    loss or a `preprocess` is only tried on a few rows for that. Transforms get one row at a time. Methods that read
+    rows outside their steps, such as `qffl`, `fedlc` and `mimelite`, are refused.
+
     Args:
         clip_norm: The bound on the L2 norm of a row's gradient.
         noise_multiplier: `z`. Give either it, or `epsilon` and `rounds`.

@@ -33,7 +33,7 @@ _NPZ_ERRORS = (BadZipFile, EOFError, NotImplementedError, OSError, TypeError, Va
 
 @dataclass(frozen=True)
 class Outcome:
-    """A finished experiment. The fields are those of `result.json`, which docs/experiments.md describes."""
+    """A finished experiment. The fields are those of `result.json`, which docs/formats.md describes."""
 
     folder: Path
     seed: int

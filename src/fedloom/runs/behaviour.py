@@ -23,7 +23,7 @@ from fedloom.trees import Tree
 
 NAME = "behaviour.jsonl"
 Line: TypeAlias = dict[str, Any]
-"""Covers the rounds `from` one checkpoint `to` the next. docs/runs.md has its keys; `end` is where it ends."""
+"""Covers the rounds `from` one checkpoint `to` the next. docs/formats.md has its keys; `end` is where it ends."""
 
 _REPLAYED_LINES = 32
 

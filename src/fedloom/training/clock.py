@@ -44,6 +44,10 @@ class Clock:
     `fl.conditions.LogNormal` or one of SciPy's, a mapping from client id to value, or a function of the id.
     The metrics gain `time`, and `late`, the number of clients whose work was lost.
 
+    Added rows, a method's second training and the server take no time. A late client's download counts in
+    `bytes_down`, but it is not trained. If no client is available, the server waits. With `over_select` or
+    `available`, who counts depends on the others, so client-level privacy and any sampler but `Uniform` are refused.
+
     Args:
         speed: The rows that a client trains on in a second.
         bandwidth: The bytes that it sends or receives in a second.

@@ -31,6 +31,10 @@ class Generate(ByClass):
 
     With `labels="missing"` this is FAug (Jeong et al. 2018).
 
+    Networks run in inference mode, on batches that are padded to 16, 64 or 256 rows. A function that draws its own
+    noise has to name its second parameter `rng`. A model with a second target, or a second input that varies within a
+    client, needs `Add` instead.
+
     Args:
         generator: One of `fl.generative`; a function `(labels, rng) -> rows`; or a Keras model, torch module
             or function that takes normal noise, and labels if it is conditional.

@@ -31,6 +31,9 @@ class Albumentations(OnColumn):
 
     `mask` names the column that the pipeline gets as its own `mask`: by default the labels, if they are one.
     With a `value_range`, the pipeline gets floats in 0..1, and its result is mapped back.
+
+    While steps of your own run in it, `random` and NumPy's global generator are seeded, so no other thread should
+    draw from them.
     """
 
     pipeline: Any

@@ -42,6 +42,8 @@ class Torchvision(OnColumn):
 
     Masks and other images of its size move with it. With a `value_range`, the transform gets floats in 0..1,
     and its result is mapped back. Leave `ToTensor` and `Normalize` to `Model(preprocess=...)`.
+
+    While it runs, Python's `random` is seeded, so another thread that draws from that would disturb the result.
     """
 
     transform: Any

@@ -39,6 +39,9 @@ class MixUp(BuiltIn):
 
     Every input, target and sample weight is blended alike: class ids become float32 rows of one share a class.
     It works on tables too.
+
+    A row of weight 0 is mixed with no other. Integer inputs that are not images are refused, since ids cannot be
+    averaged.
     """
 
     alpha: float = 0.2

@@ -9,6 +9,16 @@ from fedloom.errors import SettingError, whole_number
 class Ray:
     """Train on a Ray cluster: `fl.Simulation(..., workers=fl.Ray())`. It needs the extra `ray`.
 
+    Each actor loads its own framework and sends its own sum, so give it several `cores` on large machines. With
+    `device="gpu"` each reserves one GPU. Results repeat exactly for the same `actors` and `cores`. Your process
+    evaluates, adds any noise and writes the run's folder. It also runs `Watch`, aggregators that need every update,
+    and your own that lack `merge`, so under those each update crosses the network. Clients that bring down three
+    actors in a row end the run, and so does finding no room for two minutes.
+
+    If Ray's token authentication is on, give every machine the same `RAY_AUTH_TOKEN`. A head that `ray start` of Ray
+    2.61 starts asks the cloud providers' metadata addresses where it is, and tells Ray's server once that statistics
+    are off. A cluster that fedloom starts does neither, and ends with your process.
+
     Args:
         actors: How many worker processes share a round's clients. None is as many as the cluster has room for.
         cores: The CPUs that each one reserves, and so the clients that it trains side by side.
