@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Many tests start a Python of their own, and each would compile fedloom again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint benchmarks
+.PHONY: demo test quick lint docs benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/fedloom demo $(if $(OUT),--out "$(OUT)")
@@ -22,6 +22,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Any warning fails the build, such as a link to a page or a heading that is not there.
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --nitpicky --fresh-env --doctree-dir build/doctrees docs build/docs
+	@echo "The manual is build/docs/index.html"
 
 benchmarks: $(VENV)/.dev
 	$(BIN)/python benchmarks/rounds.py
