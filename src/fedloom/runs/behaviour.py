@@ -26,7 +26,7 @@ Describe: TypeAlias = Callable[[Trainer, dict[str, Any]], Manifest]
 """From a trainer and the folder's fingerprints so far to the manifest that the program would have."""
 
 Line: TypeAlias = dict[str, Any]
-"""Covers the rounds `from` one checkpoint `to` the next. docs/runs.md has its keys; `end` is where it ends."""
+"""Covers the rounds `from` one checkpoint `to` the next. docs/formats.md has its keys; `end` is where it ends."""
 
 _REPLAYED_LINES = 32
 
