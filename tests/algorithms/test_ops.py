@@ -94,7 +94,7 @@ def test_gradients(library):
 
     named, found = run(library, every, A, B)
     np.testing.assert_allclose(np.asarray(named["used"]), 2 * A)
-    np.testing.assert_array_equal(np.asarray(named["unused"]), 0 * B)
+    np.testing.assert_array_equal(np.asarray(ops.stop_gradient(named["unused"])), 0 * B)
     for row, (value, (_, expected)) in enumerate(zip(found, GRADIENTS, strict=True)):
         np.testing.assert_allclose(np.asarray(value), expected, rtol=1e-5, atol=1e-6, err_msg=f"row {row}")
 

@@ -68,3 +68,7 @@ def test_a_hook_on_all_torch_modules_is_refused():
     hook = nn.modules.module.register_module_forward_hook(lambda *_: None)
     with hook, pytest.raises(fl.FedloomError, match="hook for all modules"), serialization.tied_to(nn.ReLU()):
         pass
+
+
+def test_a_function_keeps_the_name_of_its_file():
+    assert serialization.pack(lambda: None).open().__code__.co_filename == __file__

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import fedloom as fl
+from fedloom.engines.torch.tensors import address
 from fedloom.experiments import Experiment, Study
 
 pytestmark = pytest.mark.slow
@@ -138,7 +139,7 @@ def test_frozen_weights_are_held_once_and_neither_side_can_change_the_other(lora
     sim.run(1, out=tmp_path)
     state = sim.run(2, out=tmp_path).state
     frozen = {name: weight for name, weight in net.named_parameters() if not weight.requires_grad}
-    assert all(state.weights[name].ctypes.data == weight.const_data_ptr() for name, weight in frozen.items())
+    assert all(state.weights[name].ctypes.data == address(weight) for name, weight in frozen.items())
 
     before, expected = copy.deepcopy(state.weights), sim.evaluate(state, CLIENTS)
     sim.export(state).merge_and_unload()

@@ -32,8 +32,9 @@ class InPlace(NamedTuple):
     def of(cls, optimizer: Optimizer) -> "InPlace | None":
         """None for any other optimizer, and for a subclass, which may have a step of its own."""
         decay = mu = 0.0
-        if is_corrected := type(optimizer) is Corrected:
-            optimizer = cast(Corrected, optimizer).optimizer
+        is_corrected = type(optimizer) is Corrected
+        if type(optimizer) is Corrected:
+            optimizer = optimizer.optimizer
         while True:
             if type(optimizer) is WeightDecay:
                 decay, optimizer = decay + optimizer.rate, optimizer.optimizer

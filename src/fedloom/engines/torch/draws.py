@@ -73,8 +73,8 @@ class Draws:
             return type(layer).forward(layer, x)
         # The axes with draws of their own. Without an axis of rows, two of the layers take the first for channels.
         own = {nn.Dropout: x.ndim, nn.Dropout1d: x.ndim - 1, nn.Dropout2d: 2, nn.Dropout3d: 1 + (x.ndim == 5)}
-        rows, *rest = *x.shape[: own[type(layer)]], *[1] * (x.ndim - own[type(layer)])
-        shape = (len(self._clients), rows // (len(self._lengths) or 1), *rest)
+        rest = (*x.shape[1 : own[type(layer)]], *[1] * (x.ndim - own[type(layer)]))
+        shape = (len(self._clients), x.shape[0] // (len(self._lengths) or 1), *rest)
         draw = partial(self._on_device if self._hardware.accelerated else self._on_host, shape, layer.p)
         mask = (draw().flatten(0, 1) if self._lengths else self._own(draw)).to(x.dtype)
         return x.mul_(mask) if layer.inplace else x * mask

@@ -12,7 +12,7 @@ import torch
 
 from fedloom.data.examples import Array
 from fedloom.engines.torch.hugging_face import pretrained_parts
-from fedloom.engines.torch.tensors import numpy_type
+from fedloom.engines.torch.tensors import address, numpy_type
 from fedloom.trees import Tree
 
 _LEAST_BYTES = 2**20
@@ -42,7 +42,7 @@ def shared_frozen(module: Any) -> Tree:
 def viewing(twin: Any) -> Array:
     """A read-only array of a twin's memory. `numpy()` would count as a write."""
     keeper = twin._lazy_clone()
-    memory: Any = (ctypes.c_byte * twin.nbytes).from_address(keeper.const_data_ptr())
+    memory: Any = (ctypes.c_byte * twin.nbytes).from_address(address(keeper))
     memory.keeper = keeper
     return np.frombuffer(memoryview(memory).toreadonly(), numpy_type(twin.dtype)).reshape(twin.shape)
 

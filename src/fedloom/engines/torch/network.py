@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.func import debug_unwrap
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedloom.engines.calling import by_head, chosen
@@ -19,7 +18,7 @@ from fedloom.engines.torch.draws import Draws, GlobalGenerators
 from fedloom.engines.torch.losses import Kept
 from fedloom.engines.torch.net import TorchNet, on_row_twice
 from fedloom.engines.torch.snapshot import Snapshot, is_dense, reachable
-from fedloom.engines.torch.tensors import copied, laid_out, same, version
+from fedloom.engines.torch.tensors import copied, laid_out, same, unwrapped, version
 from fedloom.engines.torch.weights import all_tensors, memory_of, replace
 from fedloom.errors import ModelError, quoted
 from fedloom.trees import Tree, each
@@ -291,7 +290,7 @@ def _copy(value: Any) -> Any:
 def _intact(seen: _Seen, columns: Sequence[Any], originals: Sequence[Any]) -> bool:
     """Compared too where they may have been written to through NumPy, which leaves no other trace."""
     pairs = zip(columns, originals, strict=True)
-    return seen.matches(columns) and all(same(x, y) for x, y in pairs if x.is_cpu and debug_unwrap(x) is x)
+    return seen.matches(columns) and all(same(x, y) for x, y in pairs if x.is_cpu and unwrapped(x) is x)
 
 
 def _require_no_views(part: Any, own: Tree, weights: Tree) -> None:

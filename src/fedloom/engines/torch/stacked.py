@@ -198,7 +198,7 @@ class _Stack:
             on.draws.choose(chosen.clients, None, chosen.lengths)
             found, products, kept = dense.step(on, values, batch, chosen.counted.view(count, -1))
         else:
-            batch = batch.map(lambda column: column.unflatten(0, (count, -1)))
+            batch = batch.map(lambda column: torch.unflatten(column, 0, (count, -1)))
             found, buffers, kept = self._mapped(chosen, own["weights"], batch, given["data"])
         if self._in_place:
             extras = map_leaves(lambda x: x.values if isinstance(x, Stacked) else x, given["extras"])

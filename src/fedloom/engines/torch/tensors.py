@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 import torch
-from torch.func import debug_unwrap
 
 from fedloom.data.examples import Array
 from fedloom.trees import Nest
@@ -69,14 +68,26 @@ def laid_out(weight: Any) -> Any:
     return weight.to(memory_format=torch.channels_last) if weight.ndim == 4 else weight
 
 
+def unwrapped(tensor: Any) -> Any:
+    """What lies beneath vmap's and grad's wrappers. `torch.func.debug_unwrap` does this from torch 2.7 on."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def address(tensor: Any) -> int:
+    """`data_ptr()`, which would count as a write. `const_data_ptr()` is only in the newest torch."""
+    return int(torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size())
+
+
 def version(tensor: Any) -> int:
     """It grows with each write in place. Under vmap, only the whole stack's does."""
-    return int(debug_unwrap(tensor)._version)
+    return int(unwrapped(tensor)._version)
 
 
 def same(tensor: Any, other: Any) -> bool:
     """NaN equals NaN. Under vmap, it is for the whole stack."""
-    one, two = debug_unwrap(tensor), debug_unwrap(other)
+    one, two = unwrapped(tensor), unwrapped(other)
     if one.shape != two.shape:
         return False
     return equal(one, two) or bool(((one == two) | (one.isnan() & two.isnan())).all())
@@ -85,7 +96,7 @@ def same(tensor: Any, other: Any) -> bool:
 def equal(tensor: Any, other: Any) -> bool:
     """`torch.equal`, which reads nothing of two tensors that still share their memory by copy-on-write."""
     if is_shared(tensor) and is_shared(other):
-        ours, theirs = ((x.const_data_ptr(), x.shape, x.stride(), x.dtype) for x in (tensor, other))
+        ours, theirs = ((address(x), x.shape, x.stride(), x.dtype) for x in (tensor, other))
         if ours == theirs:
             return True
     return bool(torch.equal(tensor, other))

@@ -2,11 +2,12 @@
 
 import inspect
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -89,6 +90,9 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
             self.functions.append(value)
+        elif isinstance(value, CodeType):
+            # cloudpickle leaves out the name of the file, which a worker's tracebacks and warnings need.
+            return marshal.loads, (marshal.dumps(value),)
         elif _is(value, "torch", "Tensor") or (
             _is(value, "torch.nn", "Module") and not _is(value, "keras", "Layer")
         ):
