@@ -95,6 +95,8 @@ def test_a_cohort_has_its_own_mean_and_is_scored_with_the_training_cohort_s():
 def test_a_saved_table_is_split_as_it_was_before(tmp_path):
     read().save(tmp_path / "saved")
     saved = fl.load(tmp_path / "saved")
+    # A reader of version 1 would hand out the NaN.
+    assert '"version": 2' in (tmp_path / "saved" / "manifest.json").read_text()[:60]
     assert_filled_from(saved, saved)
     train, test = saved.split_examples(0.3)
     assert_filled_from(train, train, test)

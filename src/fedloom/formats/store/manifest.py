@@ -19,6 +19,8 @@ from fedloom.storage.versioned import DamagedError, damaged
 Manifest: TypeAlias = dict[str, Any]
 
 NAME = "manifest.json"
+_WITH_FILLS = 2
+"""The version of a store whose missing numbers are NaN in its files. A reader of version 1 would not fill them."""
 _LOCK = ".fedloom.lock"
 _OWN_FILE = re.compile(r"(index|rows\d+)-[0-9a-f]{16}\.arrow|manifest-[0-9a-f]{16}\.tmp")
 """Every name that a save writes, but for the manifest and the lock. A manifest may name no other."""
@@ -26,7 +28,9 @@ _OWN_FILE = re.compile(r"(index|rows\d+)-[0-9a-f]{16}\.arrow|manifest-[0-9a-f]{1
 
 def encode(contents: Manifest) -> bytes:
     # Through JSON first, so that the checksum is of what a reader will see.
-    whole = json.loads(json.dumps(versioned.document("store", contents)))
+    whole = json.loads(
+        json.dumps(_document(contents, _WITH_FILLS if "fills" in contents else versioned.VERSION))
+    )
     return (
         json.dumps({**whole, "checksum": versioned.checksum(whole, sort_keys=True)}, indent=1).encode()
         + b"\n"
@@ -39,15 +43,20 @@ def read(folder: Path) -> Manifest:
             f"{quoted(folder)} has no {NAME}: it was never saved whole, or has been moved. Save it again."
         )
     try:
-        contents = versioned.read_document(path, "store")
+        contents = versioned.read_document(path, "store", _WITH_FILLS)
         stated, names = contents.pop("checksum"), _files(contents)
     except (versioned.ForeignError, KeyError, TypeError) as error:
         raise damaged(path, "it is not the manifest of a fedloom store") from error
-    if stated != versioned.checksum(versioned.document("store", contents), sort_keys=True):
+    versions = versioned.VERSION, _WITH_FILLS
+    if stated not in (versioned.checksum(_document(contents, each), sort_keys=True) for each in versions):
         raise damaged(path, "it does not match its checksum")
     if others := [name for name in names if not _OWN_FILE.fullmatch(str(name))]:
         raise damaged(path, f"it names {quoted(others[0])}, which is not a file of the store")
     return contents
+
+
+def _document(contents: Manifest, version: int) -> Manifest:
+    return versioned.document("store", contents) | {"version": version}
 
 
 def _files(contents: Manifest) -> list[str]:
