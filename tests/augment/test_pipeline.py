@@ -290,3 +290,9 @@ def test_a_model_with_no_loss_still_names_the_labels(target, label):
     steps = [lambda batch, context: seen.append((context.label, context.broadcast)) or batch]
     Pipeline.of(fl.Model(len, None, target=target), steps, 0).transform(client(), [6], "a", 0)
     assert seen == [(label, {})]
+
+
+def test_classes_are_counted_past_a_client_that_has_no_columns():
+    rows = {"x": np.ones((2, 3), np.float32), "y": np.array([0, 4])}
+    clients = fl.from_function(["none", "some"], lambda name: rows if name == "some" else {})
+    assert fl.augment.apply(clients, [fl.augment.MixUp()])["some"]["y"].shape == (2, 5)

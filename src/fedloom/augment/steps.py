@@ -11,7 +11,6 @@ import numpy as np
 from fedloom.data.examples import Array, Examples
 from fedloom.errors import SettingError, whole_number
 
-MOST_CLASSES = 1_000_000
 USE_PREPROCESS = (
     "If it resizes, casts or normalises, use fl.Model(preprocess=...), which evaluation gets too."
 )

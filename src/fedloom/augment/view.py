@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from fedloom.augment.pipeline import Pipeline
-from fedloom.augment.steps import MOST_CLASSES, Step
+from fedloom.augment.steps import Step
 from fedloom.augment.transforms.base import BuiltIn
 from fedloom.augment.transforms.mixing import CutMix, MixUp
 from fedloom.data.examples import Examples, copy, count_rows
 from fedloom.data.federation import Federation
+from fedloom.data.limits import MAX_CLASSES
 from fedloom.data.views import Changed
 from fedloom.errors import SettingError, whole_number
 from fedloom.processes import ProcessLock
@@ -41,7 +42,7 @@ def apply(
             "fl.augment.Augmenter for bare images."
         )
     if num_classes is not None:
-        whole_number("num_classes", num_classes, 1, MOST_CLASSES)
+        whole_number("num_classes", num_classes, 1, MAX_CLASSES)
     elif clients.classes is not None and label == "y":
         num_classes = len(clients.classes)
     inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
@@ -105,9 +106,9 @@ def _count_classes(clients: Federation, label: str) -> int | None:
     """One more than the largest label, where the labels are class ids."""
     largest = -1
     for client_id in clients:
-        labels = clients.peek(client_id).get(label)
-        if labels is not None and not len(labels):
+        if not count_rows(rows := clients.peek(client_id)):
             continue
+        labels = rows.get(label)
         if labels is None or labels.dtype.kind not in "iub" or labels.size != len(labels):
             return None
         largest = max(largest, int(labels.max()))

@@ -1,4 +1,4 @@
-"""`fedloom demo`: four arms, which differ in their augmentation and in nothing else."""
+"""`fedloom demo`: five arms, which differ in their augmentation and in nothing else."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

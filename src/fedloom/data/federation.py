@@ -271,7 +271,9 @@ class Federation(Mapping[str, Examples]):
 
         With `reference=True` only the ids are written, with a reference to the stored or file-backed source.
         """
-        from fedloom.formats.store.write import save  # The one place where this room knows of a file format.
+        from fedloom.formats.store.write import (
+            save,  # The one place where this package knows of a file format.
+        )
 
         save(self.source, self.classes, self.encoding, path, reference=reference)
 

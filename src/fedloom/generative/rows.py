@@ -9,9 +9,9 @@ import numpy as np
 
 from fedloom.augment import ranges
 from fedloom.augment.adders.base import features_of, row_classes
-from fedloom.augment.steps import MOST_CLASSES
 from fedloom.data.examples import Array, Examples, as_examples, count_rows, real_rows
 from fedloom.data.federation import Federation
+from fedloom.data.limits import MAX_CLASSES
 from fedloom.data.views import Changed
 from fedloom.errors import DataError, SettingError, quoted, whole_number
 from fedloom.generative.scaling import SCALINGS, ImageScaling, Part, Scaling, TableScaling
@@ -182,6 +182,6 @@ def _scaling_for(rows: Array, kind: Kind | None) -> type[Scaling]:
 
 def _class_ids(labels: Any) -> tuple[int, ...]:
     is_list = isinstance(labels, Iterable) and not isinstance(labels, str)
-    if not (listed := list(islice(labels, MOST_CLASSES + 1)) if is_list else []):
+    if not (listed := list(islice(labels, MAX_CLASSES + 1)) if is_list else []):
         raise SettingError(f"labels must list class ids, such as range(10), not {labels!r}.")
-    return tuple(sorted({whole_number("Each of labels", each, 0, MOST_CLASSES - 1) for each in listed}))
+    return tuple(sorted({whole_number("Each of labels", each, 0, MAX_CLASSES - 1) for each in listed}))

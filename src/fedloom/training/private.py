@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 
 from fedloom import seeds
+from fedloom.aggregate.privacy import seeded_secret
 from fedloom.algorithms import Algorithm
 from fedloom.augment.pipeline import Pipeline
 from fedloom.augment.steps import Adder
@@ -14,6 +15,7 @@ from fedloom.augment.transforms.mixing import CutMix, MixUp
 from fedloom.augment.view import Augmented
 from fedloom.data.examples import count_real_rows, count_rows, take
 from fedloom.data.federation import Federation
+from fedloom.data.fills import filling_of
 from fedloom.data.standardize import Standardize
 from fedloom.data.views import Mapped, View
 from fedloom.engines.balance import pooled_class_weights
@@ -22,7 +24,7 @@ from fedloom.engines.model import Model
 from fedloom.engines.private import Noising
 from fedloom.errors import DataError, SettingError, UserCodeError, name_of, quoted
 from fedloom.privacy.dpsgd import DPSGD, Spending
-from fedloom.secret import Gaussian, fresh
+from fedloom.secret import Gaussian, Secrets, fresh
 from fedloom.training.batches import ClientData, LocalBatches
 
 _CLIENTS_TRIED = 32
@@ -35,6 +37,12 @@ class PrivateTraining:
     privacy: DPSGD
     secret: int | None
     """With None, each training has a new one."""
+
+    @classmethod
+    def of(cls, privacy: DPSGD, seed: int, secrets: Secrets | None) -> "PrivateTraining":
+        if privacy.noise_seed is not None or privacy.noise_multiplier == 0:
+            return cls(privacy, seeded_secret(privacy.noise_seed or 0, seed, "rows"))
+        return cls(privacy, secrets.noise if secrets else None)
 
     def plan(self, data: ClientData) -> Spending:
         """What its usual training spends. It follows from the settings and its size alone."""
@@ -147,3 +155,12 @@ def _is_pooled(model: Model, clients: Federation) -> bool:
         return model.class_weight == pooled_class_weights(clients, model.heads[0].target, ignore=model.ignore)
     except DataError:
         return False
+
+
+def refuse_shared_fills(clients: Federation) -> None:
+    if (filled := filling_of(clients.source)) and filled.own:
+        raise SettingError(
+            "The table's gaps hold exact means over all clients, so one client's rows are in the others' and no "
+            "epsilon covers that. Under privacy give from_table a constant fill=, or use an Experiment, which "
+            "fills them with noised means."
+        )

@@ -8,17 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedloom import seeds
+from fedloom.aggregate import Reply
 from fedloom.algorithms import Algorithm, ServerRule
 from fedloom.data.examples import count_real_rows
 from fedloom.data.federation import Federation
 from fedloom.engines.engine import Engine
 from fedloom.errors import SettingError, real_number, user_code
 from fedloom.secret import Secrets
+from fedloom.training.batches import Loader
+from fedloom.training.client import blank_reply
 from fedloom.training.clock import Clock, Devices
 from fedloom.training.cohorts import CohortSampler, Participant, Sample
+from fedloom.training.round import assigned
 from fedloom.training.sampling import Uniform
 from fedloom.training.schedule import Schedules
 from fedloom.training.state import State
+from fedloom.training.traffic import broadcast_bytes, reply_bytes
 from fedloom.trees import Nest, Tree
 
 _TRIES_A_CLIENT = 32
@@ -56,6 +61,7 @@ class Timing:
         self._clock, self._clients, self._sampler, self._algorithm = clock, clients, sampler, algorithm
         self._devices, self._schedules = Devices(clock, sampler.seed), schedules
         self._devices.check(clients.client_ids)
+        self._blank: Reply = {}
         self._count = sampler.count or len(clients)
         self.changes_draws = bool(algorithm.buffer) or clock.over_select > 1 or not clock.is_always_available
         """Whether who is drawn, or kept, depends on the other clients' times."""
@@ -75,6 +81,17 @@ class Timing:
             )
         if algorithm.buffer and type(algorithm.server).broadcast is not ServerRule.broadcast:
             raise SettingError("An asynchronous server sends only the weights, and this method's sends more.")
+
+    def traffic(self, state: State, loader: Loader) -> float:
+        """The bytes that one client receives and sends, from a reply of the method's form."""
+        algorithm, assignment = self._algorithm, assigned(state, self._algorithm)
+        self._blank = blank = self._blank or blank_reply(loader, algorithm, assignment)
+        shared, channels = (
+            algorithm.client.shared(state.weights),
+            {name: x.value for name, x in blank.items()},
+        )
+        down = broadcast_bytes(assignment.broadcast, shared, loader.binding.engine.parameters, channels)
+        return down + reply_bytes(blank) * algorithm.aggregator.upload_share(self._sampler.usual)
 
     def next(
         self,

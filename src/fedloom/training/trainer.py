@@ -8,15 +8,14 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
-from fedloom.aggregate import DPFTRL, Reply
-from fedloom.aggregate.privacy import check_budget, needs_secrets, noise_in, seeded_secret, spent_so_far
+from fedloom.aggregate import DPFTRL
+from fedloom.aggregate.privacy import check_budget, needs_secrets, noise_in, spent_so_far
 from fedloom.aggregate.wrapper import layers_of
 from fedloom.algorithms import Algorithm, Client
 from fedloom.augment.pipeline import Pipeline
 from fedloom.augment.steps import Step
 from fedloom.data.examples import Examples, as_examples
 from fedloom.data.federation import Federation
-from fedloom.data.fills import filling_of
 from fedloom.engines.checks.binding import Binding
 from fedloom.engines.device import CPU, as_device
 from fedloom.engines.engine import Engine
@@ -27,7 +26,7 @@ from fedloom.extras import require
 from fedloom.privacy.dpsgd import DPSGD, RowLedger, with_noise
 from fedloom.secret import Secrets, fresh
 from fedloom.training.batches import Loader
-from fedloom.training.client import Assignment, LocalClient, blank_reply, train_alone
+from fedloom.training.client import Assignment, LocalClient, train_alone
 from fedloom.training.clock import Clock
 from fedloom.training.cluster import Ray
 from fedloom.training.cohorts import CohortSampler, Sample
@@ -35,15 +34,14 @@ from fedloom.training.conditions import Condition
 from fedloom.training.executor import ThreadExecutor
 from fedloom.training.generators import Generators
 from fedloom.training.memory import Memory
-from fedloom.training.private import PrivateTraining, refusal_of_reading, refuse_leaks
+from fedloom.training.private import PrivateTraining, refusal_of_reading, refuse_leaks, refuse_shared_fills
 from fedloom.training.reporting import Reporting
-from fedloom.training.round import assigned, run_round
+from fedloom.training.round import run_round
 from fedloom.training.sampling import Choose, Cyclic, Poisson, Sampler, Uniform, as_sampler
 from fedloom.training.schedule import ByClient, Schedules
 from fedloom.training.state import State, check_weights
 from fedloom.training.statistics import STATISTICS, exchange
 from fedloom.training.timing import Timing
-from fedloom.training.traffic import broadcast_bytes, reply_bytes
 from fedloom.trees import Nest, Tree
 
 if TYPE_CHECKING:
@@ -115,7 +113,7 @@ class Trainer:
                 raise refusal_of_reading("a row's part in the generator, which learned from the clients")
         if clients is not None:
             if self.is_private:
-                _refuse_shared_fills(clients)
+                refuse_shared_fills(clients)
             schedules.check_clients(clients)
             pipeline.check_clients(clients)
         place = as_device(device)
@@ -123,7 +121,6 @@ class Trainer:
         self.binding = Binding(model, self.seed, CPU if place and isinstance(workers, Ray) else place)
         self.loader = Loader(self.binding, pipeline, schedules, self.seed)
         self.cluster: RayExecutor | None = None
-        self._blank: Reply | None = None
         if isinstance(workers, Ray):
             require("ray", "ray")
             from fedloom.training.cluster import executor
@@ -223,7 +220,7 @@ class Trainer:
             sample,
             executor,
             self.secrets,
-            self._private(),
+            PrivateTraining.of(self.privacy, self.seed, self.secrets) if self.privacy else None,
         )
         metrics |= {key: metrics[key] + size for key, size in sent.items()} | times
         if ledger:
@@ -239,36 +236,15 @@ class Trainer:
         """The round's clients; and with a clock, its next state and its metrics."""
         engine, clock, times = self.binding.engine, {}, dict[str, Any]()
         if self.timing:
+            traffic = self.timing.traffic(replace(state, server=_of_rule(state)), self.loader)
             sample, clock[_CLOCK], times = self.timing.next(
-                state, state.server.get(_CLOCK, {}), engine, self._traffic(state), self.secrets, given
+                state, state.server.get(_CLOCK, {}), engine, traffic, self.secrets, given
             )
         else:
             sample = self.sampler.sample(state.round, self.secrets, given)
         if given is not None:
             self.algorithm.check(sample.cohort, self.algorithm.shared(state.weights, engine.parameters))
         return sample, clock, times
-
-    def _traffic(self, state: State) -> float:
-        """The bytes that one client receives and sends, from a reply of the method's form."""
-        algorithm, assignment = (
-            self.algorithm,
-            assigned(replace(state, server=_of_rule(state)), self.algorithm),
-        )
-        if self._blank is None:
-            self._blank = blank_reply(self.loader, algorithm, assignment)
-        shared, channels = (
-            algorithm.client.shared(state.weights),
-            {name: x.value for name, x in self._blank.items()},
-        )
-        down = broadcast_bytes(assignment.broadcast, shared, self.binding.engine.parameters, channels)
-        return down + reply_bytes(self._blank) * algorithm.aggregator.upload_share(self.sampler.usual)
-
-    def _private(self) -> PrivateTraining | None:
-        if self.privacy is None:
-            return None
-        if (seed := self.privacy.noise_seed) is not None or self.privacy.noise_multiplier == 0:
-            return PrivateTraining(self.privacy, seeded_secret(seed or 0, self.seed, "rows"))
-        return PrivateTraining(self.privacy, self.secrets.noise if self.secrets else None)
 
     def _row_ledger(self, state: State) -> RowLedger | None:
         return RowLedger(self.privacy, state.server.get(_ROWS, {}), state.round) if self.privacy else None
@@ -356,15 +332,6 @@ class Trainer:
 def _of_rule(state: State) -> Nest:
     """A server rule sees only its own state."""
     return {key: value for key, value in state.server.items() if key not in (_CLOCK, _ROWS)}
-
-
-def _refuse_shared_fills(clients: Federation) -> None:
-    if (filled := filling_of(clients.source)) and filled.own:
-        raise SettingError(
-            "The table's gaps hold exact means over all clients, so one client's rows are in the others' and no "
-            "epsilon covers that. Under privacy give from_table a constant fill=, or use an Experiment, which "
-            "fills them with noised means."
-        )
 
 
 def _expect(name: str, value: object, kind: Any, example: str) -> None:

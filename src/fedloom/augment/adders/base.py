@@ -9,9 +9,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from fedloom.augment.steps import MOST_CLASSES, Adder, Context
+from fedloom.augment.steps import Adder, Context
 from fedloom.data.examples import Array, Examples, column_of, count_real_rows, count_rows, take
 from fedloom.data.labels import classes_of
+from fedloom.data.limits import MAX_CLASSES
 from fedloom.errors import DataError, SettingError, quoted
 
 Count: TypeAlias = int | float | Literal["balance"]
@@ -142,11 +143,9 @@ def _check_count(count: object) -> None:
 def _checked_labels(labels: object) -> Labels:
     """One of the three words, or a tuple of distinct labels."""
     if not isinstance(labels, str):
-        listed = np.array(
-            list(islice(labels, MOST_CLASSES + 1)) if isinstance(labels, Iterable) else [labels]
-        )
-        if len(listed) > MOST_CLASSES:
-            raise SettingError(f"labels lists more than the limit of {MOST_CLASSES:,} classes.")
+        listed = np.array(list(islice(labels, MAX_CLASSES + 1)) if isinstance(labels, Iterable) else [labels])
+        if len(listed) > MAX_CLASSES:
+            raise SettingError(f"labels lists more than the limit of {MAX_CLASSES:,} classes.")
         if listed.ndim == 1 and len(listed) and listed.dtype.kind in "biuU":
             return tuple(np.unique(listed if listed.dtype.kind == "U" else listed.astype(int)).tolist())
     elif labels in ("all", "missing", "own"):

@@ -14,10 +14,11 @@ from fedloom.augment.adders.base import ByClass, Count, Labels, features_of, row
 from fedloom.augment.adders.networks import BATCH_SIZES, Conditioning, Network, NoiseNetwork, Sampler
 from fedloom.augment.images import reshape_rows
 from fedloom.augment.ranges import Range
-from fedloom.augment.steps import MOST_CLASSES, Context, columns_read, targets_of
+from fedloom.augment.steps import Context, columns_read, targets_of
 from fedloom.backend import is_keras
 from fedloom.data.examples import SYNTHETIC, Array, Examples, count_rows
 from fedloom.data.federation import Federation
+from fedloom.data.limits import MAX_CLASSES
 from fedloom.errors import DataError, SettingError, quoted, whole_number
 
 _OUTPUT = "The generator's output"
@@ -79,7 +80,7 @@ class Generate(ByClass):
         if isinstance(self.labels, tuple):
             whole_number("Each of labels", self.labels[0], 0)
         if self.num_classes is not None:
-            whole_number("num_classes", self.num_classes, 1, MOST_CLASSES)
+            whole_number("num_classes", self.num_classes, 1, MAX_CLASSES)
         for name in ("output_range", "value_range"):
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, ranges.checked_range(given, name, either_way=True))
@@ -130,7 +131,7 @@ class Generate(ByClass):
             known = np.asarray(self._source.classes)
             return known[known < num_classes] if num_classes else known
         if num_classes:
-            return np.arange(whole_number("The number of classes", num_classes, 1, MOST_CLASSES))
+            return np.arange(whole_number("The number of classes", num_classes, 1, MAX_CLASSES))
         if self.labels == "own":
             return np.unique(held)
         raise SettingError("Generate cannot tell how many classes there are. Give num_classes=.")

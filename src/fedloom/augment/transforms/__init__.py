@@ -1,1 +1,1 @@
-"""The built-in transforms, and the wrappers that make a transform of other code."""
+"""The built-in transforms."""

@@ -5,11 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from fedloom.augment.images import is_flat_image, to_channels_last
-from fedloom.augment.steps import MOST_CLASSES, Context, targets_of
+from fedloom.augment.steps import Context, targets_of
 from fedloom.augment.transforms.base import BuiltIn, Fill, Lengths, PerImage, column_name, image_parts
 from fedloom.augment.transforms.kernels import fill_colours, rounded, working_type
 from fedloom.augment.transforms.masks import followers, images_beside
 from fedloom.data.examples import Array, Examples
+from fedloom.data.limits import MAX_CLASSES
 from fedloom.errors import DataError, quoted, real_number, whole_number
 
 
@@ -214,7 +215,7 @@ def _soft_labels(labels: Array, name: str, context: Context) -> Array:
             f"{quoted(name)} holds class ids, but the number of classes is not known. Pass num_classes=, or "
             "make the labels one-hot. If they are quantities, make them floats."
         )
-    soft = labels.reshape(-1, 1) == np.arange(whole_number("The number of classes", classes, 1, MOST_CLASSES))
+    soft = labels.reshape(-1, 1) == np.arange(whole_number("The number of classes", classes, 1, MAX_CLASSES))
     unknown = labels[~soft.any(axis=1)]
     if unknown.size:
         raise DataError(f"{quoted(name)} holds {unknown.flat[0]}, but the classes are 0 to {classes - 1}.")

@@ -151,10 +151,10 @@ def _experiment(file: Path, tables: Table, reader: DataReader) -> Experiment:
     return Experiment(**settings, file={"path": str(file), "tables": tables})
 
 
-def _made(builder: Builder, table: Any, key: str, room: str, kind: type) -> Any:
-    if not isinstance(made := builder.make(table, key, [room], [kind]), kind):
+def _made(builder: Builder, table: Any, key: str, namespace: str, kind: type) -> Any:
+    if not isinstance(made := builder.make(table, key, [namespace], [kind]), kind):
         raise SettingError(
-            f"{key}: it must be of fl.{room}.{kind.__name__}'s kind, not {type(made).__name__}."
+            f"{key}: it must be of fl.{namespace}.{kind.__name__}'s kind, not {type(made).__name__}."
         )
     return made
 
