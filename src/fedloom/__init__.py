@@ -5,7 +5,7 @@ import lazy_loader
 from fedloom.backend import prefer_jax
 from fedloom.caches import offer_jax_a_cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 prefer_jax()
 offer_jax_a_cache()
