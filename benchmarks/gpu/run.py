@@ -6,6 +6,8 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -41,7 +43,8 @@ class Steps:
                 process.wait(max(0, min(seconds, self._deadline - time.monotonic())))
             except psutil.TimeoutExpired:
                 for each in [*process.children(recursive=True), process]:
-                    each.kill()
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
                 file.write(b"\nOut of time.\n")
         if process.wait() == 0:
             return log.read_text("utf-8", "replace").splitlines()
@@ -67,10 +70,9 @@ def time_workloads(steps, workloads, device, has_pfl):
             for name, (script, *options) in contenders.items():
                 if result := result_in(steps.run(f"{workload}-{name}", [script, workload, *options])):
                     times[name] = result
-                    ratio = times.get("pfl", times.get("loop", result))["ms"] / result["ms"]
-                    print(
-                        f"{workload:<8}{name:<16}{result['ms']:>9,.1f} ms a round {ratio:>6.2f}x", flush=True
-                    )
+                    peer = times.get("pfl") or times.get("loop")
+                    ratio = f"{peer['ms'] / result['ms']:.2f}x" if peer else ""
+                    print(f"{workload:<8}{name:<16}{result['ms']:>9,.1f} ms a round {ratio:>7}", flush=True)
     (steps.out / "times.json").write_text(json.dumps(found, indent=1), encoding="utf-8")
 
 
@@ -82,6 +84,8 @@ def main():
     )
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu", help="cpu rehearses the command")
     given = parser.parse_args()
+    if given.device == "cpu":
+        os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
     given.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as libraries:
         steps = Steps(given.out.resolve(), libraries)
@@ -101,10 +105,8 @@ def main():
         tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-n", workers, *files]
         lines = steps.run("tests", tests, FOR_TESTS, EXACT | {"FEDLOOM_TEST_DEVICE": given.device})
         print("Tests:", lines[-1] if lines else "FAILED", flush=True)
-        has_pfl = steps.run("pfl", ["-c", "import importlib.util as u; print(u.find_spec('pfl'))"]) not in (
-            None,
-            ["None"],
-        )
+        sys.path.append(libraries)
+        has_pfl = find_spec("pfl") is not None
         time_workloads(steps, given.workloads, given.device, has_pfl)
     if steps.failed:
         sys.exit(

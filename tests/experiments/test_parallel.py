@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -106,11 +107,12 @@ def test_the_results_are_the_same_to_the_bit_whatever_becomes_of_a_worker(base, 
 
 
 @pytest.mark.slow
-def test_the_command_takes_the_files_own_code_to_its_workers(file, command):
+def test_the_command_takes_the_files_own_code_to_its_workers(file, command, capfd):
     (file.parent / "widths.py").write_text("HIDDEN = 3")
     (file.parent / "net.py").write_text(
         "import os, pathlib, widths\nfrom torch import nn\n"
         "def build(input_shape, outputs):\n"
+        "    print('not JSON', flush=True)\n"
         "    pathlib.Path(__file__).with_name(f'pid-{os.getpid()}').touch()\n"
         "    return nn.Sequential(nn.Linear(*input_shape, widths.HIDDEN), nn.Linear(widths.HIDDEN, outputs))\n"
     )
@@ -121,6 +123,7 @@ def test_the_command_takes_the_files_own_code_to_its_workers(file, command):
         for n in "12"
     ]
     assert found[0] == found[1] and found[0][0]["runs"] == 1
+    assert not capfd.readouterr().out
     assert len(list(file.parent.glob("pid-*"))) == 3
 
 
@@ -159,9 +162,24 @@ def test_what_cannot_leave_the_process_is_named(base, tmp_path):
         study.run(tmp_path)
 
 
+def test_a_hook_on_all_modules_is_refused_though_a_function_builds_the_network(base, tmp_path):
+    model = fl.Model(lambda: nn.Sequential(nn.Flatten(), nn.Linear(16, 2)), "cross_entropy")
+    study = Study.vary(replace(base, model=model), {"a": {}, "b": {}}, seeds=1, workers=2)
+    with (
+        nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.raises(fl.FedloomError, match="hook"),
+    ):
+        study.run(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("workers", "changes", "message"),
-    [(0, {}, "at least 1"), (10**6, {}, "limit is 1,024"), (2, {"workers": fl.Ray()}, "cannot also spread")],
+    [
+        (0, {}, "at least 1"),
+        (10**6, {}, "limit is 1,024"),
+        (2, {"workers": fl.Ray()}, "cannot also spread"),
+        (fl.Ray(), {"device": "gpu:1"}, "one GPU"),
+    ],
 )
 def test_bad_workers_are_refused(base, workers, changes, message):
     with pytest.raises(fl.FedloomError, match=message):

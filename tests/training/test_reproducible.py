@@ -155,3 +155,24 @@ def test_a_device_that_is_not_there_is_an_error(device, words):
 def test_a_simulation_shows_its_clients_and_seed():
     sim = simulation(dense(), clients(4, 4, 4), clients_per_round=2, seed=7)
     assert repr(sim) == "Simulation(3 clients, 2 a round, seed 7)"
+
+
+@pytest.mark.slow
+def test_starting_weights_do_not_depend_on_which_framework_is_loaded():
+    program = """
+import numpy as np, fedloom as fl
+
+def in_torch():
+    from torch import nn
+    return nn.Linear(2, 1)
+
+def in_keras():
+    import keras
+    return keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+
+clients = fl.from_clients({"a": (np.ones((2, 2)), np.ones(2))})
+for build in in_torch, in_keras:
+    sims = [fl.Simulation(fl.Model(build, "mse"), clients, fl.algorithms.fedavg(fl.optim.SGD(1))) for _ in range(2)]
+    np.testing.assert_equal(*(sim.init().weights for sim in sims))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

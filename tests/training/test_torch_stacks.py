@@ -153,6 +153,7 @@ PADDED = {
     ),
     "weights": (dense, WEIGHTED, None),
     "a_sum": (dense, {"loss": nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1)}, None),
+    "weightless_batches": (dense, {"loss": nn.CrossEntropyLoss(torch.tensor([0.0, 0.0, 1.0]))}, None),
     "ignored_ids": (dense, {"loss": nn.CrossEntropyLoss(ignore_index=0)}, None),
     "quantities": (dense, {"loss": "mse", "metrics": ["mae"]}, lambda rows, _: {"y": rows["x"][:, :3]}),
     "ignored_flags": (
@@ -180,6 +181,19 @@ def test_uneven_clients_of_a_dense_network_are_padded_and_end_as_they_would_alon
     settings = {"data": data, "model": model, "algorithm": fedavg(SGD(0.02, 0.5))}
     assert_alike(trained(net := make(), **settings), alone(monkeypatch, net, **settings))
     assert stacks == [5]
+
+
+def test_stacks_do_not_depend_on_what_the_engine_met_first(monkeypatch, stacks):
+    monkeypatch.setattr(plan, "_CACHE_BYTES", 2**15)
+    model, data = fl.Model(dense(nn.PReLU()), "cross_entropy"), fl.from_clients(clients([2] + [32] * 9))
+    found = []
+    for first in "c0", "c1":
+        sim = fl.Simulation(model, data, MOMENTUM, workers=1)
+        sim.step(sim.init(), [first])
+        stacks.clear()
+        sim.step(sim.init(), data.client_ids[1:])
+        found.append(list(stacks))
+    assert found[0] == found[1] and max(found[0]) < 9
 
 
 def test_sorted_clients_reach_the_aggregator_in_the_cohorts_order(monkeypatch, stacks):

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedloom.aggregate.aggregator import Aggregate, Aggregator, Reply, Turn
+from fedloom.aggregate.aggregator import COUNTS, Aggregate, Aggregator, Reply, Turn
 from fedloom.aggregate.stack import Replies, Stack
 from fedloom.errors import SettingError, name_of, quoted, user_code
 from fedloom.trees import Tree
@@ -65,7 +65,7 @@ class Function(Stack):
 
 
 def _flat_name(channel: str, name: str) -> str:
-    return name if channel in ("update", "buffers", "counts") else f"{channel}/{name}"
+    return name if channel in ("update", "buffers", COUNTS) else f"{channel}/{name}"
 
 
 def _checked(result: Mapping[str, Any], name: str, like: Any, where: str) -> np.ndarray:

@@ -23,7 +23,7 @@ from fedloom.aggregate.aggregator import (
 from fedloom.aggregate.clipping import Adaptive, checked_bound, clipped, current, estimate, first_estimate
 from fedloom.aggregate.mean import MEAN
 from fedloom.aggregate.secure import SecureSum
-from fedloom.aggregate.wrapper import layers_of
+from fedloom.aggregate.wrapper import inmost_state, layers_of
 from fedloom.errors import SettingError, name_of, real_number
 from fedloom.privacy import accountant
 from fedloom.secret import Gaussian
@@ -308,17 +308,14 @@ def seeded_secret(noise_seed: int, seed: int, name: str = "") -> int:
 def check_budget(aggregator: Aggregator, state: Nest, cohort: Cohort, done: int, more: int) -> None:
     """Refuse rounds that would overspend, before they are trained."""
     if (privacy := noise_in(aggregator)) is not None and more > 0:
-        for _ in layers_of(aggregator)[1:]:
-            state = state.get("inner", {})
-        privacy._ledger_after(state, cohort, done, more)
+        privacy._ledger_after(inmost_state(aggregator, state), cohort, done, more)
 
 
 def spent_so_far(aggregator: Aggregator, state: Nest, cohort: Cohort, done: int) -> dict[str, Any]:
     """The `epsilon`, `delta` and `guarantee` of a state. Empty unless the aggregator claims any."""
     if not isinstance(privacy := layers_of(aggregator)[-1], DifferentialPrivacy):
         return {}
-    for _ in layers_of(aggregator)[1:]:
-        state = state.get("inner", {})
+    state = inmost_state(aggregator, state)
     return privacy._spent(state | {"ledger": _up_to(state, done)} | privacy._prior(state), cohort)
 
 

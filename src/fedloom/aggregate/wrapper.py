@@ -104,3 +104,10 @@ def layers_of(aggregator: Aggregator) -> list[Aggregator]:
 def _inward(turn: Turn) -> Turn:
     # A state may come from rounds under another aggregator.
     return turn._replace(state=turn.state.get("inner", {}))
+
+
+def inmost_state(aggregator: Aggregator, state: Nest) -> Nest:
+    """That of the last of its `layers_of`."""
+    for _ in layers_of(aggregator)[1:]:
+        state = state.get("inner", {})
+    return state

@@ -12,6 +12,7 @@ from fedloom.aggregate import ByChannel, Channel, Collect, Reply
 from fedloom.algorithms.algorithm import Algorithm, Weighting
 from fedloom.algorithms.averaging import AnyAggregator, fedavg
 from fedloom.algorithms.client import Client
+from fedloom.algorithms.layers import as_patterns
 from fedloom.algorithms.rules import PLAIN, ClientRule, ServerRule, Turnout
 from fedloom.errors import ModelError, SettingError, real_number
 from fedloom.optim import Optimizer
@@ -43,7 +44,7 @@ def fedfa(
         probability: That a layer's output is changed in a step.
         aggregator: For the updates. Each client's mean statistics reach the server as they are.
     """
-    names = tuple(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else (layers,)
+    names = as_patterns(layers)
     if not (names and all(isinstance(name, str) for name in names)):
         raise SettingError(f'layers must name layers of the model, as in ["pool1", "pool2"], not {layers!r}.')
     objective = FaObjective(names, real_number("probability", probability, high=1, ends="[]"))

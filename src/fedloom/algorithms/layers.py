@@ -57,3 +57,8 @@ def moved(name: str, weight: np.ndarray, change: Any) -> np.ndarray:
         # Noise or a bad client could make it negative, and every output NaN.
         return np.asarray(np.maximum(weight - change, 0), weight.dtype)
     return np.asarray(weight - change, weight.dtype)
+
+
+def as_patterns(layers: Any) -> tuple[Any, ...]:
+    """One pattern, or several. The caller checks them."""
+    return tuple(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else (layers,)

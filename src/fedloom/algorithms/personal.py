@@ -7,7 +7,7 @@ from fedloom.aggregate import Channel, Reply
 from fedloom.algorithms.algorithm import Algorithm, Weighting
 from fedloom.algorithms.averaging import AnyAggregator, fedavg
 from fedloom.algorithms.client import Client, ClientResult, ClientStart
-from fedloom.algorithms.layers import matching, moved
+from fedloom.algorithms.layers import as_patterns, matching, moved
 from fedloom.algorithms.rules import PLAIN, ClientRule
 from fedloom.errors import SettingError
 from fedloom.optim import Optimizer
@@ -28,7 +28,7 @@ def personalize(
     """
     if not isinstance(algorithm, Algorithm):
         raise SettingError(f"personalize needs an algorithm, such as fedavg(...), not {algorithm!r}.")
-    patterns = tuple(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else (layers,)
+    patterns = as_patterns(layers)
     if not (patterns or batch_norm) or not all(isinstance(pattern, str) for pattern in patterns):
         raise SettingError(
             f'Name the personal layers, as in "head" or ["dense_1", "*/bias"], not {layers!r}.'

@@ -12,13 +12,14 @@ from fedloom.engines.global_seeds import seeded_globals
 from fedloom.engines.model import Model
 from fedloom.errors import ModelError, name_of, user_code
 
+_FRAMEWORKS = ("keras", "torch")
+
 
 def engine_for(model: Model, seed: int, inputs: Sequence[RowSpec] | None, device: Device | None) -> Engine:
     """`inputs` describes real rows, for a network that makes its weights when it first sees some."""
     net, lazy_seed = model.net, seeds.integer(seed, "lazy weights")
     if not (is_keras(net) or is_torch(net)):
-        with seeded_globals(seeds.integer(seed, "weights")), user_code(f"The model function {name_of(net)}"):
-            net = net()
+        net = _built(net, seeds.integer(seed, "weights"))
     if is_keras(net):
         return _keras_engine(model, net, inputs, lazy_seed, device)
     if is_torch(net):
@@ -28,6 +29,16 @@ def engine_for(model: Model, seed: int, inputs: Sequence[RowSpec] | None, device
     raise ModelError(
         f"The model function {name_of(model.net)} must return a Keras 3 model or a torch.nn.Module, not {net!r}."
     )
+
+
+def _built(build: Any, seed: int) -> Any:
+    """Twice, if it is the first to import a framework: that one was not seeded, and its import draws numbers too."""
+    while True:
+        loaded = sys.modules.keys() & _FRAMEWORKS
+        with seeded_globals(seed), user_code(f"The model function {name_of(build)}"):
+            net = build()
+        if sys.modules.keys() & _FRAMEWORKS == loaded:
+            return net
 
 
 def _keras_engine(

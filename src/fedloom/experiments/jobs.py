@@ -20,13 +20,13 @@ from fedloom.secret import Secrets, fresh
 from fedloom.training.sampling import Poisson
 
 
-class Job(NamedTuple):
+class PlannedRun(NamedTuple):
     run: StudyRun
     experiment: Experiment
     kind: type[Trial] = Trial
 
 
-def as_found(job: Job, result: StudyResult) -> StudyRun:
+def as_found(job: PlannedRun, result: StudyResult) -> StudyRun:
     run, experiment, kind = job
     folder = result.folder / run.folder
     if not is_finished(experiment, folder):
@@ -36,7 +36,7 @@ def as_found(job: Job, result: StudyResult) -> StudyRun:
     )
 
 
-def attempt(job: Job, folder: Path, splits: SplitCache, cohorts: int | None) -> str | None:
+def attempt(job: PlannedRun, folder: Path, splits: SplitCache, cohorts: int | None) -> str | None:
     """Do the run in the study's folder. Gives what went wrong, if anything did."""
     try:
         with frozen_in(folder / "frozen"):
@@ -49,7 +49,7 @@ def attempt(job: Job, folder: Path, splits: SplitCache, cohorts: int | None) -> 
     return None
 
 
-def cohort_secret(jobs: Sequence[Job], folder: Path, seed: int) -> int | None:
+def cohort_secret(jobs: Sequence[PlannedRun], folder: Path, seed: int) -> int | None:
     """What a seed's arms draw their cohorts from, if one of them is private. Its runs' folders keep it."""
     jobs = [job for job in jobs if job.run.seed == seed]
     if not any(needs_secrets(job.experiment.algorithm.aggregator) for job in jobs):
@@ -58,7 +58,7 @@ def cohort_secret(jobs: Sequence[Job], folder: Path, seed: int) -> int | None:
     return next((each.cohorts for each in kept if each and each.cohorts != seed), fresh())
 
 
-def _paired(job: Job, folder: Path, splits: SplitCache, cohorts: int | None) -> Trial:
+def _paired(job: PlannedRun, folder: Path, splits: SplitCache, cohorts: int | None) -> Trial:
     """Arms share their cohorts and never their noise, or one arm's model would uncover another's."""
     run, experiment, kind = job
     trial = kind(experiment, run.seed, folder / run.folder, splits)

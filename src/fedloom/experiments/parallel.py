@@ -14,21 +14,21 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from fedloom.engines.device import CPU, as_device
-from fedloom.engines.model import Model
 from fedloom.engines.threads import autocast_as, autocast_settings, usable_cores
 from fedloom.errors import FedloomWarning, SettingError, quoted, whole_number
 from fedloom.experiments.data import SplitCache
 from fedloom.experiments.experiment import Experiment
-from fedloom.experiments.jobs import Job, attempt, cohort_secret
+from fedloom.experiments.jobs import PlannedRun, attempt, cohort_secret
 from fedloom.results.study import INDEX
 from fedloom.training.cluster import Ray
 from fedloom.training.cluster.failures import SentWarning
 from fedloom.training.cluster.frameworks import Frameworks
 from fedloom.training.cluster.processes import LostError, Process, Processes
 from fedloom.training.cluster.serialization import Packed, pack_parts, tied_to
+from fedloom.training.cluster.settings import check_device
 
 Ended: TypeAlias = Iterator[tuple[int, str | None]]
-Runner: TypeAlias = Callable[[list[Job], list[int], Path], Ended]
+Runner: TypeAlias = Callable[[list[PlannedRun], list[int], Path], Ended]
 """From all jobs, the places of those to do, and the study's folder: each place as its run ends, with any error."""
 
 _MOST_WORKERS = 1024
@@ -38,11 +38,14 @@ _ATTEMPTS = 2
 def check_workers(workers: int | Ray, experiments: Iterable[Experiment]) -> None:
     if not isinstance(workers, Ray) and whole_number("workers", workers, 1, _MOST_WORKERS) == 1:
         return
-    if any(isinstance(each.training.get("workers"), Ray) for each in experiments):
-        raise SettingError(
-            "Runs that go side by side cannot also spread their clients over Ray. Give fl.Ray(...) to the study's "
-            "workers, and leave it out of training."
-        )
+    for training in (each.training for each in experiments):
+        if isinstance(training.get("workers"), Ray):
+            raise SettingError(
+                "Runs that go side by side cannot also spread their clients over Ray. Give fl.Ray(...) to the "
+                "study's workers, and leave it out of training."
+            )
+        if isinstance(workers, Ray):
+            check_device(as_device(training.get("device")))
 
 
 @contextmanager
@@ -59,13 +62,13 @@ def runner(workers: int | Ray, splits: SplitCache) -> Iterator[Runner]:
         yield partial(_in_turn, splits)
 
 
-def _in_turn(splits: SplitCache, jobs: list[Job], waiting: list[int], folder: Path) -> Ended:
+def _in_turn(splits: SplitCache, jobs: list[PlannedRun], waiting: list[int], folder: Path) -> Ended:
     cohorts = cache(partial(cohort_secret, jobs, folder))
     for index in waiting:
         yield index, attempt(jobs[index], folder, splits, cohorts(jobs[index].run.seed))
 
 
-def _side_by_side(processes: Processes, jobs: list[Job], waiting: list[int], folder: Path) -> Ended:
+def _side_by_side(processes: Processes, jobs: list[PlannedRun], waiting: list[int], folder: Path) -> Ended:
     if not waiting:
         return
     cohorts, left, losses = cache(partial(cohort_secret, jobs, folder)), deque(waiting), Counter[int]()
@@ -78,7 +81,8 @@ def _side_by_side(processes: Processes, jobs: list[Job], waiting: list[int], fol
             process, index = idle.pop(), left.popleft()
             sent = None if process in ready else setup
             running[process.submit(_do, sent, index, cohorts(jobs[index].run.seed))] = process, index
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
+        # On Windows, Ctrl-C does not end a wait that has no limit.
+        for future in wait(running, 1, FIRST_COMPLETED).done:
             process, index = running.pop(future)
             try:
                 error, caught = process.result(future)
@@ -98,7 +102,7 @@ def _side_by_side(processes: Processes, jobs: list[Job], waiting: list[int], fol
 
 
 class _Worker(NamedTuple):
-    jobs: dict[int, Job]
+    jobs: dict[int, PlannedRun]
     folder: Path
     splits: SplitCache
     cores: int
@@ -111,16 +115,19 @@ class _Setup(NamedTuple):
     jobs: Packed
     folder: Path
     frameworks: Frameworks
+    has_keras: bool
+    """It is imported beforehand if so, since its import draws from generators that a run seeds."""
     torch_threads: int | None
     cores: int
     autocast: dict[str, str]
     working_folder: Path
     module_folders: list[str]
+    prints_to_stderr: bool
 
     @classmethod
-    def of(cls, jobs: dict[int, Job], folder: Path) -> "_Setup":
+    def of(cls, jobs: dict[int, PlannedRun], folder: Path) -> "_Setup":
         parts = {f"Arm {quoted(run.arm)} under {quoted(run.condition)}": x for run, x, _ in jobs.values()}
-        nets = {id(x.model): x.model.net for _, x, _ in jobs.values() if isinstance(x.model, Model)}
+        nets = {id(x.model): getattr(x.model, "net", None) for _, x, _ in jobs.values()}
         with ExitStack() as tied:
             for net in nets.values():
                 tied.enter_context(tied_to(net))
@@ -130,11 +137,13 @@ class _Setup(NamedTuple):
             packed,
             folder.absolute(),
             Frameworks.here(),
+            "keras" in sys.modules,
             threads,
             usable_cores(),
             autocast_settings(),
             Path.cwd(),
             sys.path,
+            sys.stdout is sys.stderr,
         )
 
     def opened(self) -> _Worker:
@@ -143,6 +152,8 @@ class _Setup(NamedTuple):
                 f"A worker's machine does not have the study's folder, {quoted(self.folder)}. Put it on a file "
                 "system that all machines have at that path."
             )
+        if self.prints_to_stderr:
+            sys.stdout = sys.stderr
         if self.working_folder.is_dir():
             os.chdir(self.working_folder)
         sys.path += [each for each in self.module_folders if each not in sys.path]
@@ -150,6 +161,8 @@ class _Setup(NamedTuple):
             # The user's process has given these warnings already.
             with warnings.catch_warnings(action="ignore"):
                 self.frameworks.adopt()
+                if self.has_keras:
+                    import_module("keras")
                 if self.torch_threads:
                     import_module("torch").set_num_threads(self.torch_threads)
                 jobs = self.jobs.open()
@@ -177,4 +190,5 @@ def _do(setup: _Setup | None, index: int, cohorts: int | None) -> tuple[str | No
     with warnings.catch_warnings(record=True) as caught, autocast_as(_worker.autocast):
         warnings.simplefilter("always", FedloomWarning)
         error = attempt(job, _worker.folder, _worker.splits, cohorts)
+    sys.stdout.flush()  # The process will be killed.
     return error, SentWarning.distinct(caught)

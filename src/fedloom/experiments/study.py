@@ -18,7 +18,7 @@ from fedloom.data.examples import take
 from fedloom.errors import SettingError, UserCodeError, quoted, real_number, whole_number
 from fedloom.experiments.data import SplitCache, rows_by_client
 from fedloom.experiments.experiment import Experiment, Trial
-from fedloom.experiments.jobs import Job, as_found
+from fedloom.experiments.jobs import PlannedRun, as_found
 from fedloom.experiments.messages import at, unknown
 from fedloom.experiments.parallel import Runner, check_workers, runner
 from fedloom.experiments.tuning import (
@@ -58,7 +58,8 @@ class Study:
         target: A value of the metric, such as 0.8, to count the rounds to.
         tuning_seeds: The seeds to tune with, or how many to count from 10,000.
         workers: How many runs go side by side, each in a process of its own; or `fl.Ray(...)`, whose machines must
-            all have the study's folder at one path. The results are the same. Callbacks then run in those processes.
+            all have the study's folder at one path. On one kind of CPU the results are the same. Callbacks run
+            in those processes.
     """
 
     experiments: Mapping[str, Mapping[str, Experiment | Grid]]
@@ -153,21 +154,21 @@ class Study:
         for seed, (condition, arms) in product(seeds, self.experiments.items()):
             yield from ((seed, condition, arm, cell) for arm, cell in arms.items())
 
-    def _tuning_jobs(self) -> Iterator[Job]:
+    def _tuning_jobs(self) -> Iterator[PlannedRun]:
         for seed, condition, arm, cell in self._cells(self.tuning_seeds):
             for point, experiment in cell.points.items() if isinstance(cell, Grid) else ():
-                yield Job(
+                yield PlannedRun(
                     _waiting("tuning", condition, arm, seed, point),
                     replace(experiment, baselines=()),
                     TuningTrial,
                 )
 
-    def _jobs(self, result: StudyResult, seeds: Iterable[int] | None = None) -> Iterator[Job]:
+    def _jobs(self, result: StudyResult, seeds: Iterable[int] | None = None) -> Iterator[PlannedRun]:
         """An arm with no choice yet has its first point, which is checked and never run."""
         choices = result.choices
         for seed, condition, arm, cell in self._cells(self.seeds if seeds is None else seeds):
             if isinstance(cell, Experiment):
-                yield Job(_waiting("runs", condition, arm, seed), cell)
+                yield PlannedRun(_waiting("runs", condition, arm, seed), cell)
                 continue
             choice = choices.get((condition, arm))
             point = json.dumps(choice and choice.settings)
@@ -178,7 +179,7 @@ class Study:
                 )
                 why = next(filter(None, errors), "Try smaller learning rates.")
                 run = replace(run, status="failed", error=f"Every tuned setting diverged or failed. {why}")
-            yield Job(run, cell.points.get(point) or next(iter(cell.points.values())))
+            yield PlannedRun(run, cell.points.get(point) or next(iter(cell.points.values())))
 
     def _checked(self, folder: Path, splits: SplitCache) -> StudyResult:
         """Try each arm and condition with no training, and each run that has begun. Gives a result with no runs."""
@@ -241,7 +242,9 @@ def _name(run: StudyRun) -> str:
     return f"Arm {quoted(run.arm)} under {quoted(run.condition)}{tuned}"
 
 
-def _tried(job: Job, folder: Path, splits: SplitCache, ask: Callable[[Trial], Any] = lambda _: None) -> Any:
+def _tried(
+    job: PlannedRun, folder: Path, splits: SplitCache, ask: Callable[[Trial], Any] = lambda _: None
+) -> Any:
     """Check a run, and give what is asked of it."""
     (run, experiment, kind), answer = job, None
     if (is_new := not has_begun(folder / run.folder)) and callable(experiment.augment):
@@ -256,7 +259,12 @@ def _tried(job: Job, folder: Path, splits: SplitCache, ask: Callable[[Trial], An
 
 
 def _work(
-    what: str, do: Runner, jobs: list[Job], runs: list[StudyRun], result: StudyResult, show: bool | None
+    what: str,
+    do: Runner,
+    jobs: list[PlannedRun],
+    runs: list[StudyRun],
+    result: StudyResult,
+    show: bool | None,
 ) -> None:
     """Do the jobs that are waiting. `runs` is the result's list of them, which is kept up to date."""
     waiting = [index for index, run in enumerate(runs) if run.status == "waiting"]

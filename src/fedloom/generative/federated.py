@@ -5,7 +5,7 @@ A run's manifest stores the names of the rules, their fields and the objectives,
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from fedloom import seeds
 from fedloom.aggregate import Aggregator, Channel, DifferentialPrivacy, Mean, Reply
 from fedloom.aggregate.function import as_aggregator
 from fedloom.aggregate.privacy import noise_in
-from fedloom.aggregate.wrapper import layers_of
+from fedloom.aggregate.wrapper import inmost_state
 from fedloom.algorithms import Algorithm, Client, ClientRule, ServerRule, Turnout
 from fedloom.algorithms.averaging import AnyAggregator
 from fedloom.algorithms.layers import is_count
@@ -208,7 +208,7 @@ def record(simulation: Simulation, method: Method, run: Run) -> dict[str, Any]:
     found: dict[str, Any] = {"trained_on": "clients", "population": population_of(clients)}
     if not (noise_in(aggregator) and aggregator.is_private):
         return found | {key: sum(row[key] for row in run.history) for key in ("bytes_up", "bytes_down")}
-    ledger = reduce(lambda outer, _: outer["inner"], layers_of(aggregator)[1:], state.aggregator)["ledger"]
+    ledger = inmost_state(aggregator, state.aggregator)["ledger"]
     found["releases"] = tuple((chance, noise, int(times)) for chance, noise, times, _ in ledger.tolist())
     # No noise covers how many clients came.
     visits = state.round * (simulation.clients_per_round or len(clients))

@@ -136,7 +136,7 @@ class Step:
         """Beside them are the value, the weights that were assigned to, the seeds and the scores."""
         reached = list[bool]()
         with ExitStack() as backward:
-            minimised = self.minimising(start, carry, batch, real, scale, reached, backward)
+            minimised = self._minimising(start, carry, batch, real, scale, reached, backward)
             found = self.differentiate(minimised, carry.parameters)
         if self.objective is not None and not reached:
             raise ModelError(
@@ -145,15 +145,15 @@ class Step:
             )
         return found
 
-    def minimising(
+    def _minimising(
         self,
         start: Start,
         carry: Carry,
         batch: Feed,
-        real: Any = None,
-        scale: Any = None,
-        reached: list[bool] | None = None,
-        backward: ExitStack | None = None,
+        real: Any,
+        scale: Any,
+        reached: list[bool],
+        backward: ExitStack,
     ) -> Differentiable:
         """What the step minimises, as a function of the parameters."""
         net, objective = self.net, self.objective
@@ -161,12 +161,12 @@ class Step:
         def minimised(parameters: Tree) -> tuple[Any, Any]:
             weights = start.frozen | carry.buffers | parameters
             done = forward(net, objective, start, weights, carry.seeds, batch)
-            if objective is not None and reached is not None:
+            if objective is not None:
                 done = done._replace(objective=_noting_gradient(done.objective, reached))
             value, scores = net.minimised(done, real), net.scores(done, training=True)
             if objective is not None:
                 scores.append(Scores(ops.broadcast_to(value, batch.inputs[0].shape[:1]), None, None))
-            if backward is not None and net.in_place and not net.is_known:
+            if net.in_place and not net.is_known:
                 # A custom gradient, or a layer that is run again to save memory, reads weights after the call.
                 backward.enter_context(net.scope(weights, carry.seeds))
             kept = value, done.assigned, done.seeds, scores

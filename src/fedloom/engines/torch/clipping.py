@@ -55,7 +55,7 @@ def mapped(on: Instance, rows: Feed, norm: float) -> Clipped:
 
     def part(some: Feed) -> Clipped:
         found, kept = _by_row(partial(grad(of_row, has_aux=True), parameters), net.tensors(some))
-        return _summed({name: _Stacked(stack) for name, stack in found.items()}, norm), _scores(
+        return _summed({name: _RowGradients(stack) for name, stack in found.items()}, norm), _scores(
             net, some, kept
         )
 
@@ -84,7 +84,7 @@ def by_layer(on: Instance, rows: Feed, norm: float) -> Clipped:
             outputs = net.call(on.module, given.inputs)
         values, kept = _by_row(lambda row: net.losses(row.inputs, row), given._replace(inputs=tuple(outputs)))
         slopes = torch.autograd.grad(values.sum(), [output for _, output in calls.values()])
-        found: dict[str, _Stacked] = {}
+        found: dict[str, _RowGradients] = {}
         for (layer, (inputs, _)), slope in zip(calls.items(), slopes, strict=True):
             found |= {
                 layers[layer][key]: own for key, own in _of_layer(layer, layers[layer], inputs, slope).items()
@@ -95,7 +95,7 @@ def by_layer(on: Instance, rows: Feed, norm: float) -> Clipped:
     return added(map(part, _parts(rows, sum(stored))))
 
 
-class _Stacked:
+class _RowGradients:
     """Each row's gradient for one parameter."""
 
     def __init__(self, *factors: Any) -> None:
@@ -119,18 +119,20 @@ def _own(path: str, layer: Any) -> Iterator[tuple[str, str]]:
     return ((f"{path}.{key}" if path else key, key) for key, _ in layer.named_parameters(recurse=False))
 
 
-def _of_layer(layer: Any, keys: Any, inputs: Any, slope: Any) -> dict[str, _Stacked]:
+def _of_layer(layer: Any, keys: Any, inputs: Any, slope: Any) -> dict[str, _RowGradients]:
     if type(layer) is nn.Linear and inputs.ndim == 2:
-        return {key: _Stacked(slope, inputs) if key == "weight" else _Stacked(slope) for key in keys}
+        return {
+            key: _RowGradients(slope, inputs) if key == "weight" else _RowGradients(slope) for key in keys
+        }
     own = {key: getattr(layer, key).detach() for key in keys}
 
     def of_row(row: Any, slope: Any) -> Any:
         return vjp(lambda own: functional_call(layer, own, row[None]), own)[1](slope[None])[0]
 
-    return each(_Stacked, vmap(of_row)(inputs, slope))
+    return each(_RowGradients, vmap(of_row)(inputs, slope))
 
 
-def _summed(found: dict[str, _Stacked], norm: float) -> Tree:
+def _summed(found: dict[str, _RowGradients], norm: float) -> Tree:
     sizes = torch.stack([own.squares() for own in found.values()]).sum(0).sqrt()
     # A gradient that is not finite counts as zero.
     rows = slice(None) if (finite := sizes.isfinite()).all() else finite

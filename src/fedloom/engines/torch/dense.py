@@ -12,19 +12,18 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from fedloom.engines.engine import Feed
-from fedloom.engines.torch.known import keeps_rows_apart
+from fedloom.engines.torch.known import BATCH_NORMS, keeps_rows_apart
 from fedloom.engines.torch.losses import Kept
 from fedloom.engines.torch.network import Instance
 from fedloom.engines.torch.shortcuts import Product
 from fedloom.trees import Tree
 
 
-def is_dense(module: Any) -> bool:
-    """Of a known module, in training mode."""
+def trains_only_linear(module: Any) -> bool:
+    """And keeps its rows apart. It is a known module, in training mode."""
     for part in module.modules():
         trains = any(each.requires_grad for each in part.parameters(recurse=False))
-        is_batch_norm = isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
-        if (trains and type(part) is not nn.Linear) or (is_batch_norm and part.training):
+        if (trains and type(part) is not nn.Linear) or (isinstance(part, BATCH_NORMS) and part.training):
             return False
     return keeps_rows_apart(module)
 

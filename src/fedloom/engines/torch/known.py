@@ -26,6 +26,7 @@ _LAYERS: dict[type, tuple[str, ...]] = {
         nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d,
     ), ()),
 }  # fmt: skip
+BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 _LOSSES = {kind: function for kind, function, _ in KNOWN}
 
 
@@ -58,7 +59,7 @@ def keeps_rows_apart(module: Any) -> bool:
 
 
 def _mixes_rows(part: Any) -> bool:
-    if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+    if isinstance(part, BATCH_NORMS):
         return part.running_mean is None
     axis = getattr(part, "dim", getattr(part, "start_dim", 1))
     return axis is None or not (axis > 0 or axis == -1)

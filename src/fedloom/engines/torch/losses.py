@@ -146,6 +146,8 @@ class Loss:
         self.may_pad = self.is_known and self._reduction is not None
         takes_mean = labels.kind == "classes" and self._reduction == "mean"
         self._class_weight = _setting(loss, "weight", None) if takes_mean else None
+        # torch's own mean over a batch of such a class alone is NaN. Here that batch adds nothing, as an ignored one.
+        self._has_weightless_class = self._class_weight is not None and not self._class_weight.all().tolist()
         is_bare = setting("weight", None) is None and not setting("label_smoothing", 0)
         self._is_likelihood = labels.kind == "classes" and is_bare and not labels.log_probabilities
 
@@ -156,7 +158,7 @@ class Loss:
     def step(self, output: Any, target: Any, weights: Any, real: Any) -> tuple[Any, Any]:
         """What the gradient is taken of, and what `training_scores` needs to know of it."""
         real = _positions(output, target, real)
-        is_whole = weights is None and real is None and not self._masks_flags
+        is_whole = weights is None and real is None and not (self._masks_flags or self._has_weightless_class)
         if self.is_known and self._reduction == "mean" and is_whole:
             value = self._call(self._loss, output, target)
             return value, value.detach()

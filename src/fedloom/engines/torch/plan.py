@@ -3,17 +3,17 @@
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from fedloom.engines.engine import Batches, Feed, J, Job, row_specs
 from fedloom.engines.padding import packed
-from fedloom.engines.torch.dense import is_dense
+from fedloom.engines.torch.dense import trains_only_linear
+from fedloom.engines.torch.known import BATCH_NORMS
 from fedloom.engines.torch.net import TorchNet, works
 from fedloom.engines.torch.network import Instance
 from fedloom.engines.torch.replica import Replica
@@ -30,6 +30,7 @@ _CACHE_BYTES = 9 * 2**20
 _WORK_BYTES = 2**28
 # On the CPU, clients are sorted by their steps among so many neighbours.
 _NEIGHBOURS = 64
+_USUAL_ROWS = 32
 # On a GPU, a client takes about this many times what its forward pass holds, with gradients and optimizer state.
 _GPU_HEADROOM = 6
 
@@ -79,12 +80,33 @@ class Stacking(NamedTuple):
                 yield from (stack[first : first + size] for first in range(0, len(stack), size))
 
 
+class Sizes(NamedTuple):
+    """What a client's step holds, and on a GPU the memory that was free."""
+
+    weight_bytes: int
+    row_bytes: int
+    free_bytes: int | None
+
+    def stacking(self, rows: int) -> Stacking | None:
+        """For batches of about this length."""
+        held = max(1, self.weight_bytes + rows * self.row_bytes)
+        if self.free_bytes is None:
+            most = min(32, _CACHE_BYTES // held)
+            found = Stacking(4, 8, most, 2**26, rows, self.row_bytes, 1.5, _WORK_BYTES / held)
+        else:
+            room = self.free_bytes // (_GPU_HEADROOM * held)
+            # A power of two, so that a little more or less free memory leaves the stacks, and their rounding, alone.
+            found = Stacking(2, 3, min(512, (1 << room.bit_length()) // 2), 2**30, rows, self.row_bytes)
+        return found if found.most >= found.whole_step else None
+
+
 class Plan(NamedTuple):
     buffers: tuple[str, ...]
     """Those that training changes."""
     takes_one_row: bool
     channels_last: bool
-    stacking: Stacking | None
+    sizes: Sizes | None
+    """None if clients cannot be stacked."""
     is_dense: bool
     """Whether a stack may be padded, and do without vmap, unless it has an objective."""
 
@@ -95,13 +117,17 @@ class Plan(NamedTuple):
 
         `moving` names the weights that move, and `kept_bytes` gives the size of the outputs that metrics wait for.
         """
-        if (bounds := self.stacking) is None:
+        # By these jobs alone, so that the stacks, and their rounding, do not depend on what was trained before.
+        first = list(islice(jobs := iter(jobs), 1))
+        rows = _longest(first[0]) if first and isinstance(first[0].batches, list) else _USUAL_ROWS
+        jobs = chain(first, jobs)
+        if (bounds := self.sizes and self.sizes.stacking(rows)) is None:
             yield from ([job] for job in jobs)
             return
 
         def size(job: Job) -> int:
             rows = sum(column.nbytes for batches in job.batches for column in batches.rows.columns())
-            further = max(0, max(int(batches.lengths.max()) for batches in job.batches) - bounds.batch_rows)
+            further = max(0, _longest(job) - bounds.batch_rows)
             held = further * bounds.row_bytes + sum(map(kept_bytes, job.batches))
             extras = sum(np.asarray(leaf).nbytes for leaf in leaves(job.extras)) if job.objective else 0
             return int(rows + held + extras + sum(job.weights[name].nbytes for name in moving))
@@ -119,7 +145,7 @@ class Plan(NamedTuple):
 class _Trial(NamedTuple):
     loss: Any
     buffers: Tree
-    held_bytes: int
+    weight_bytes: int
     row_bytes: int
 
 
@@ -128,31 +154,25 @@ def make_plan(net: TorchNet, module: Any, weights: Tree, batch: Feed) -> Plan:
     trial, on_cpu = _try(net, module, weights, batch), not net.hardware.accelerated
     takes_one_row = works(lambda: _try(net, module, weights, batch.map(lambda column: column[:1])))
     has_kernels = any(weight.ndim == 4 for weight in weights.values())
-    sizes = len(batch.inputs[0]), trial.row_bytes
-    if on_cpu:
-        most = 0 if has_kernels else min(32, _CACHE_BYTES // trial.held_bytes)
-        stacking = Stacking(
-            4, 8, most, 2**26, *sizes, for_objective=1.5, most_steps=_WORK_BYTES / trial.held_bytes
-        )
-    else:
-        room = net.hardware.free_bytes() // (_GPU_HEADROOM * trial.held_bytes)
-        # A power of two, so that a little more or less free memory leaves the stacks, and their rounding, alone.
-        stacking = Stacking(2, 3, min(512, (1 << room.bit_length()) // 2), 2**30, *sizes)
-    may_stack = stacking.most >= stacking.whole_step
-    dense = is_dense(module) and net.losses.may_pad
+    pair = _try(net, module, weights, batch.map(lambda column: column[:2]))
+    sizes = Sizes(pair.weight_bytes, pair.row_bytes, None if on_cpu else net.hardware.free_bytes())
+    may_stack = sizes.stacking(1) and not (on_cpu and has_kernels)
     stacks = may_stack and works(lambda: _try_stack(net, module, weights, batch, trial))
-    return Plan(
-        tuple(trial.buffers), takes_one_row, on_cpu and has_kernels, stacking if stacks else None, dense
-    )
+    dense = trains_only_linear(module) and net.losses.may_pad
+    return Plan(tuple(trial.buffers), takes_one_row, on_cpu and has_kernels, sizes if stacks else None, dense)
 
 
 def _steps(job: Job) -> int:
     return sum(len(batches.lengths) for batches in job.batches)
 
 
+def _longest(job: Job) -> int:
+    return max(int(batches.lengths.max()) for batches in job.batches)
+
+
 def _width(job: Job) -> int:
     """Equal for clients whose longest batches are short, or within a factor of two, so that padding costs little."""
-    return max(31, max(int(batches.lengths.max()) for batches in job.batches) - 1).bit_length()
+    return (max(_USUAL_ROWS, _longest(job)) - 1).bit_length()
 
 
 def _running(module: Any) -> list[str]:
@@ -160,8 +180,7 @@ def _running(module: Any) -> list[str]:
     return [
         f"{path}.{name}".lstrip(".")
         for path, part in module.named_modules()
-        if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
-        and (part.training and part.track_running_stats)
+        if isinstance(part, BATCH_NORMS) and (part.training and part.track_running_stats)
         for name in ("running_mean", "running_var", "num_batches_tracked")
         if getattr(part, name) is not None
     ]
@@ -180,7 +199,7 @@ def _try(net: TorchNet, module: Any, weights: Tree, batch: Feed) -> _Trial:
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         loss, _ = forward(Instance(net, replica.module, replica.draws), batch.map(torch.clone), {})
-    return _Trial(loss.detach(), buffers, max(1, sum(held + of_rows)), sum(of_rows) // len(batch.inputs[0]))
+    return _Trial(loss.detach(), buffers, sum(held), sum(of_rows) // len(batch.inputs[0]))
 
 
 def _try_stack(net: TorchNet, module: Any, weights: Tree, batch: Feed, alone: _Trial) -> None:

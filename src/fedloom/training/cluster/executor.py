@@ -22,7 +22,7 @@ from fedloom.training.cluster.balancing import balanced, cost_of, rows_of
 from fedloom.training.cluster.frameworks import Frameworks
 from fedloom.training.cluster.pool import Pool, pool_of
 from fedloom.training.cluster.serialization import pack_parts, tied_to
-from fedloom.training.cluster.settings import Ray
+from fedloom.training.cluster.settings import Ray, check_device
 from fedloom.training.cluster.worker import Setup, Task, form_of
 from fedloom.training.cohorts import Participant, Sample
 from fedloom.training.executor import Outputs, is_summed
@@ -44,10 +44,7 @@ class RayExecutor:
         algorithm: Algorithm,
         loader: Loader,
     ) -> None:
-        if device not in (None, CPU, Device("gpu")):
-            raise SettingError(
-                f'On Ray, device must be "cpu" or "gpu", not "{device}": each actor is given one GPU.'
-            )
+        check_device(device)
         self.device, self._gpus = device or CPU, int(device == Device("gpu"))
         self.loader, self._asked, self._clients, self._algorithm = loader, asked, clients, algorithm
         self._resolved: Ray | None = None

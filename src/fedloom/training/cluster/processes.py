@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from fedloom.engines.threads import usable_cores
@@ -76,6 +77,9 @@ class _Local(Process):
 
         # loky takes memory that grows for a leak, and would replace the process with one that knows nothing.
         env = _SHARING | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+        # It is ended by killing, and so cannot remove its own temporary files.
+        self._scratch = TemporaryDirectory(prefix="fedloom-", ignore_cleanup_errors=True)
+        env["TMPDIR"] = self._scratch.name
         self._pool = loky.ProcessPoolExecutor(1, initializer=_end_with, initargs=(os.getpid(),), env=env)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
@@ -94,6 +98,7 @@ class _Local(Process):
 
     def kill(self) -> None:
         self._pool.shutdown(kill_workers=True)
+        self._scratch.cleanup()
 
 
 def _end_with(parent: int) -> None:

@@ -48,16 +48,18 @@ def pack_parts(parts: Mapping[str, object], value: object) -> Packed:
 @contextmanager
 def tied_to(net: object) -> Iterator[None]:
     """Code that knows a torch module by a global name is packed with that very module, and not imported again."""
+    if "torch" in sys.modules and not _is(net, "keras", "Layer"):
+        from fedloom.engines.torch.known import has_global_hooks
+
+        if has_global_hooks():
+            raise SettingError(
+                "torch has a hook for all modules of this process, which worker processes would not have. "
+                "Register it on the model's own layers."
+            )
     with ExitStack() as undo:
         if _is(net, "torch.nn", "Module"):
-            from fedloom.engines.torch.known import has_global_hooks
             from fedloom.engines.torch.pickling import modules_naming
 
-            if has_global_hooks():
-                raise SettingError(
-                    "torch has a hook for all modules of this process, which worker processes would not have. "
-                    "Register it on the model's own layers."
-                )
             # Another thread's simulation may have the module on loan.
             undo.enter_context(SEEDING)
             for module in modules_naming(net):

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from fedloom.engines.device import CPU, Device
 from fedloom.errors import SettingError, whole_number
 
 SECONDS_FOR_ROOM = 120
@@ -46,3 +47,10 @@ class Ray:
                 f"address cannot be {self.address!r}: Ray Client is not supported. Run the program on one of the "
                 'cluster\'s machines, with address="auto".'
             )
+
+
+def check_device(device: Device | None) -> None:
+    if device not in (None, CPU, Device("gpu")):
+        raise SettingError(
+            f'On Ray, device must be "cpu" or "gpu", not "{device}": each actor is given one GPU.'
+        )
