@@ -1,7 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# The engines and the image kernels are tested on XLA as users have it. For the rest, it compiles a third faster.
+COMPILED := tests/training tests/augment
+QUICK_XLA := XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
 
 # Many tests start a Python of their own, and each would compile fedloom again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,10 +17,11 @@ demo: $(VENV)/.core
 	$(BIN)/fedloom demo $(if $(OUT),--out "$(OUT)")
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --no-loadscope-reorder $(COMPILED)
+	$(QUICK_XLA) $(PYTEST) --no-loadscope-reorder $(addprefix --ignore=,$(COMPILED))
 
 quick: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" @tests/quick.txt
+	$(QUICK_XLA) $(PYTEST) -m "not slow" @tests/quick.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -17,6 +17,9 @@ def pytest_configure(config):
     Workers and subprocesses inherit it, those that run pytest too.
     """
     os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1")
+    # Two workers share the cores, so an idle thread must sleep. And even quick programs are worth keeping here.
+    os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     if "FEDLOOM_TEST_CACHE" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="fedloom-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)

@@ -134,7 +134,8 @@ def test_a_users_function_runs_in_one_thread_at_a_time_unless_it_opts_in():
 
 
 @pytest.mark.slow
-def test_a_stream_of_new_shapes_stops_compiling():
+def test_a_stream_of_new_shapes_stops_compiling(monkeypatch):
+    monkeypatch.setattr(kernels, "_SMALL_IMAGE", 0)
     augment = Augmenter([Saturation(0, 0)])
     kernels._compile.cache_clear()
     for size in range(5, 60):

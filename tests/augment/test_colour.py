@@ -16,6 +16,7 @@ BYTES = np.rint(IMAGES * 255).astype(np.uint8)
 @pytest.fixture(params=["jax", "numpy"], autouse=True)
 def library(request, monkeypatch):
     monkeypatch.setattr(kernels, "is_forked", lambda: request.param == "numpy")
+    monkeypatch.setattr(kernels, "_SMALL_IMAGE", 0)
 
 
 def run(step, images=IMAGES):

@@ -13,6 +13,7 @@ IMAGES = np.random.default_rng(0).random((6, 14, 22, 3), np.float32)
 @pytest.fixture(params=["jax", "numpy"], autouse=True)
 def library(request, monkeypatch):
     monkeypatch.setattr(kernels, "is_forked", lambda: request.param == "numpy")
+    monkeypatch.setattr(kernels, "_SMALL_IMAGE", 0)
 
 
 def run(steps, images=IMAGES, **settings):

@@ -110,7 +110,8 @@ def test_a_function_gets_one_batch_at_a_time_and_may_reuse_a_buffer():
 
 
 @pytest.mark.slow
-def test_compilations_are_bounded_however_the_sizes_vary():
+def test_compilations_are_bounded_however_the_sizes_vary(monkeypatch):
+    monkeypatch.setattr(kernels, "_SMALL_IMAGE", 0)
     pipeline = Pipeline([Flip(), Rotate(10)], 0)
     kernels._compile.cache_clear()
     for rows in range(1, 300, 7):

@@ -303,7 +303,7 @@ def test_a_cut_or_missing_file_is_named(tmp_path, name, harm):
 def test_a_newer_version_is_neither_read_nor_replaced(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format": "fedloom-store", "version": 3}))
     for attempt in (fl.load, small().save):
-        with pytest.raises(DataError, match=r"version 2 .* Upgrade fedloom"):
+        with pytest.raises(DataError, match=r"version 3 .* Upgrade fedloom"):
             attempt(tmp_path)
 
 
