@@ -143,7 +143,7 @@ def test_a_convolution_and_its_gradients_equal_xla_s(x, kernel, strides, padding
 
 @pytest.mark.parametrize(
     ("x", "kernel", "padding"),
-    [((20, 14, 14, 32), (5, 5, 32, 64), "SAME"), ((16, 15, 12, 48), (7, 5, 48, 64), "VALID")],
+    [((3, 14, 14, 8), (5, 5, 8, 6), "SAME"), ((2, 15, 12, 3), (7, 5, 3, 4), "VALID")],
 )
 def test_so_do_they_through_spectra_and_a_blank_patch_gives_exactly_zero(x, kernel, padding, monkeypatch):
     def convolve(x, kernel):

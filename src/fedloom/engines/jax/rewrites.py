@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -76,14 +77,25 @@ def _holds_something_to_rewrite(closed: ClosedJaxpr) -> bool:
 
 def _kernel_products(loop: JaxprEqn) -> list[JaxprEqn]:
     """If it is a loop, the products in it whose kernel is the same at every position."""
-    if loop.primitive.name != "scan" or not {"num_consts", "num_carry"} <= loop.params.keys():
+    if loop.primitive.name != "scan" or (counts := _operand_counts(loop)) is None:
         return []
     body = loop.params["jaxpr"].jaxpr
     # Every operand is differentiated below, which these may refuse.
     if any(each.primitive.name == "while" or "callback" in each.primitive.name for each in equations(body)):
         return []
-    fixed = body.invars[: loop.params["num_consts"]]
+    fixed = body.invars[: counts[0]]
     return [each for each in body.eqns if forms.is_thin_product(each) and each.invars[1] in fixed]
+
+
+def _operand_counts(loop: JaxprEqn) -> tuple[int, int] | None:
+    """How many of a scan's operands are constant, and how many are carried. JAX has told that in two ways."""
+    params = loop.params
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    if "ft_in" in params:
+        constant, carried, _ = map(len, params["ft_in"].unpack())
+        return constant, carried
+    return None
 
 
 def _scanned(loop: JaxprEqn, operands: Sequence[Any], *, masks: bool) -> list[Any]:
@@ -92,7 +104,7 @@ def _scanned(loop: JaxprEqn, operands: Sequence[Any], *, masks: bool) -> list[An
     Left in, a kernel's gradient is a thin product and a sum over the whole kernel at every position.
     """
     params, inputs = loop.params, loop.params["jaxpr"].jaxpr.invars
-    first_carried, first_scanned = params["num_consts"], params["num_consts"] + params["num_carry"]
+    first_carried, first_scanned = accumulate(_operand_counts(loop) or ())
     given, products = dict(zip(inputs, operands, strict=True)), _kernel_products(loop)
     # A product of the loop's own input is made beforehand. Each other has zeros added, to catch its gradient.
     ahead = [each for each in products if each.invars[0] in inputs[first_scanned:]]
