@@ -63,10 +63,13 @@ def arguments():
         "--generator", type=Path, help="a Keras model of noise and labels (default: train one)"
     )
     parser.add_argument(
-        "--output-range", type=float, nargs=2, help="its range; reversed, it swaps black and white"
+        "--output-range",
+        type=float,
+        nargs=2,
+        help="the generator's, such as -1 1; reversed, it swaps black and white",
     )
     parser.add_argument("--gan-steps", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--rounds", type=int, default=50, help="default: %(default)s")
     parser.add_argument("--clients-per-round", type=int, default=5, help="drawn at random; 1 is fine")
     return parser.parse_args()
 

@@ -5,6 +5,7 @@ python examples/forecast_air.py --data FOLDER   # the PRSA_Data_*.csv files of U
 """
 
 import argparse
+import sys
 
 import fedloom as fl  # isort: skip  (before Keras, so that Keras starts on JAX)
 
@@ -29,9 +30,9 @@ def made_up_station(seed, hours=1500):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", help="a folder with one table a station")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=20, help="default: %(default)s")
     parser.add_argument("--out", help="a folder for the run, to go on from after a stop")
     arguments = parser.parse_args()
 
@@ -62,4 +63,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except fl.FedloomError as error:
+        sys.exit(str(error))

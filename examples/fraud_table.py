@@ -46,13 +46,11 @@ def show(title, scores):
 
 
 def as_pipelines(clients):
-    """The same batches from tf.data, for those who have such a pipeline already."""
+    """The same batches from tf.data, for those who have such a pipeline already. `epochs` does the repeating."""
     import tensorflow as tf
 
     slices = {key: tf.data.Dataset.from_tensor_slices(rows) for key, rows in clients.items()}
-    return {
-        key: rows.shuffle(len(rows), seed=0).batch(2048).repeat(5).prefetch(1) for key, rows in slices.items()
-    }
+    return {key: rows.shuffle(len(rows), seed=0).batch(2048).prefetch(1) for key, rows in slices.items()}
 
 
 def train(table, num_clients, rounds, tf_data=False):
@@ -91,9 +89,11 @@ def train(table, num_clients, rounds, tf_data=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--table", type=Path, help="a CSV, Parquet or xlsx file")
-    parser.add_argument("--clients", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=200)
-    parser.add_argument("--tf-data", action="store_true", help="feed the clients from tf.data pipelines")
+    parser.add_argument("--clients", type=int, default=4, help="how many slices (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=200, help="default: %(default)s")
+    parser.add_argument(
+        "--tf-data", action="store_true", help="feed the clients from tf.data, which needs TensorFlow"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         table = args.table or make_up_table(Path(scratch) / "transactions.csv")

@@ -7,6 +7,7 @@ python examples/lora_shakespeare.py --data input.txt --ffa --out ffa-run --adapt
 """
 
 import argparse
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -56,10 +57,10 @@ def with_lora(name, dtype, ffa):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="speeches, each headed NAME:")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="its name on the hub, or its folder")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=10, help="default: %(default)s")
     parser.add_argument("--ffa", action="store_true", help="FFA-LoRA (Sun et al., 2024): train B alone")
     parser.add_argument("--bfloat16", action="store_true", help="hold the frozen weights in half the memory")
     parser.add_argument("--out", help="a folder for the run, to go on from after a stop")
@@ -97,4 +98,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except fl.FedloomError as error:
+        sys.exit(str(error))

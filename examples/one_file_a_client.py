@@ -58,7 +58,7 @@ def train(folder, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", type=Path, help="a folder of NAME_LABEL.npy files")
-    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--rounds", type=int, default=50, help="default: %(default)s")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         train(args.folder or make_up_files(Path(scratch)), args.rounds)

@@ -5,6 +5,7 @@ python examples/pytorch_cnn_by_writer.py --data train.npz   # pixels (uint8, 28 
 """
 
 import argparse
+import sys
 
 import numpy as np
 import torch
@@ -33,9 +34,9 @@ def network():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", help="an .npz file with the arrays pixels, label and writer")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=20, help="default: %(default)s")
     parser.add_argument("--save", help="where to write the trained state_dict")
     arguments = parser.parse_args()
 
@@ -50,4 +51,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except fl.FedloomError as error:
+        sys.exit(str(error))

@@ -5,6 +5,7 @@ python examples/segment_membranes.py --data FOLDER   # data/membrane/train, from
 """
 
 import argparse
+import sys
 
 import numpy as np
 import torch
@@ -50,9 +51,9 @@ class UNet(nn.Module):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", help="a folder of grey images beside one of masks, black at the membranes")
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=60, help="default: %(default)s")
     parser.add_argument("--out", help="a folder for the run, to go on from after a stop")
     parser.add_argument("--picture", help="a PNG file for a test image, its mask and the prediction")
     arguments = parser.parse_args()
@@ -81,4 +82,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except fl.FedloomError as error:
+        sys.exit(str(error))

@@ -5,6 +5,7 @@ python examples/shakespeare_lstm.py --data shakespeare_train.h5   # TFF's file, 
 """
 
 import argparse
+import sys
 
 import fedloom as fl  # isort: skip  (before Keras, so that Keras starts on JAX)
 
@@ -48,10 +49,10 @@ def network():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", help="anything that fl.load opens, with one column of text")
     parser.add_argument("--split", help="which split of it, if it has several")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=20, help="default: %(default)s")
     arguments = parser.parse_args()
 
     roles = fl.load(arguments.data, arguments.split) if arguments.data else made_up_roles()
@@ -64,4 +65,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except fl.FedloomError as error:
+        sys.exit(str(error))

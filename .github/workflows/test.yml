@@ -38,7 +38,7 @@ jobs:
       matrix:
         include:
           - { os: ubuntu-latest, python: "3.11", options: --lowest --extra privacy }
-          - { os: ubuntu-latest, python: "3.13", options: --git }
+          - { os: ubuntu-latest, python: "3.14", options: --git }
           - { os: macos-latest, python: "3.13", options: "" }
           - { os: windows-latest, python: "3.13", options: "" }
     runs-on: ${{ matrix.os }}

@@ -48,3 +48,13 @@ def test_metrics_equal_scikit_learns_though_slices_have_no_fraud(tmp_path, capsy
     assert 0 < untrained["f1"] < 1
     scores = sim.evaluate(sim.init(), mixed)
     assert {name: scores[name] for name in untrained} == pytest.approx(untrained, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_pipeline_takes_five_epochs_too(tmp_path):
+    pytest.importorskip("tensorflow")
+    example = runpy.run_path(EXAMPLE)
+    sim, state, _ = example["train"](
+        example["make_up_table"](tmp_path / "mine.csv", 200), num_clients=2, rounds=0
+    )
+    assert sim.step(state, example["as_pipelines"](sim.clients))[1]["steps"] == 2 * 5

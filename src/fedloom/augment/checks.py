@@ -134,4 +134,9 @@ def _check_labels(old: Array, new: Array, context: Context, where: str) -> None:
     unknown = np.setdiff1d(outside, old) if outside.size else outside
     if unknown.size:
         known = f"The classes are 0 to {classes - 1}" if classes else "Classes count from 0"
-        raise DataError(f"{where} returned unknown label {unknown[0]} in {quoted(context.label)}. {known}.")
+        fix = " If there are more, give the model more outputs, or fl.augment.apply num_classes=." * int(
+            unknown[0] > 0
+        )
+        raise DataError(
+            f"{where} returned unknown label {unknown[0]} in {quoted(context.label)}. {known}.{fix}"
+        )

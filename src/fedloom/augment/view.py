@@ -34,7 +34,8 @@ def apply(
 
     A boolean `synthetic` column marks the added rows. `label` and `inputs` are the model's `target` and
     `inputs`, and `masks` and `ignore` its own. `num_classes` defaults to the number of `clients.classes`;
-    without those, steps that may need it have every client's labels read once.
+    without those, steps that may need it have every client's labels read once. Pass it if the last
+    classes are on no client.
     """
     if not isinstance(clients, Federation):
         raise SettingError(
