@@ -77,6 +77,6 @@ def test_it_catches_clients_that_are_not_clipped(monkeypatch):
 
 def test_it_catches_rows_that_are_not_clipped(monkeypatch):
     monkeypatch.setattr(
-        "fedloom.engines.torch.clipping._Stacked.squares", lambda own: torch.zeros(len(own._factors[0]))
+        "fedloom.engines.torch.clipping._RowGradients.squares", lambda own: torch.zeros(len(own._factors[0]))
     )
     assert audit("rows") > EPSILON

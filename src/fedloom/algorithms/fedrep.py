@@ -7,7 +7,6 @@ from fedloom.aggregate import Reply
 from fedloom.algorithms.algorithm import Algorithm, Weighting
 from fedloom.algorithms.averaging import AnyAggregator, fedavg
 from fedloom.algorithms.client import Client
-from fedloom.algorithms.layers import as_patterns
 from fedloom.algorithms.personal import personalize
 from fedloom.algorithms.rules import PLAIN, ClientRule
 from fedloom.errors import whole_number
@@ -29,7 +28,9 @@ def fedrep(
     The first takes `head_epochs`. The second lasts as long as the simulation says, and gives the training metrics.
     Layers are named as in `personalize`.
     """
-    layers = as_patterns(personal)
+    layers = (
+        tuple(personal) if isinstance(personal, Iterable) and not isinstance(personal, str) else (personal,)
+    )
     base = fedavg(client_optimizer, server_optimizer, aggregator=aggregator, weighting=weighting)
     return personalize(
         replace(base, client=RepClient(layers, whole_number("head_epochs", head_epochs))), layers
