@@ -19,6 +19,8 @@ import fedloom as fl
 from fedloom.cli import app
 from fedloom.experiments import AutoModel, Experiment, Linear, Predictor, Study, load_experiment
 from fedloom.metrics.curves import RECALLS
+from fedloom.report.clients import spread
+from fedloom.report.subject import read_subject
 
 pytestmark = pytest.mark.slow
 FILE = """
@@ -349,3 +351,18 @@ def test_a_file_forecasts_several_series_from_their_own_past(tmp_path):
     model = {{ type = "Linear", metrics = ["r2"] }}
     algorithm = {{ type = "fedavg", client_optimizer = {{ type = "SGD", learning_rate = 0.1 }} }}""")
     assert load_experiment(tmp_path / "e.toml").run(tmp_path / "run").test["r2"] > 0.9
+
+
+@pytest.mark.slow
+def test_a_report_ranks_clients_by_the_metrics_own_direction_and_not_its_name(tmp_path):
+    def lost_accuracy(labels, outputs):
+        return float(np.mean(labels))
+
+    lost_accuracy.higher_is_better = False
+    data = fl.from_clients({name: (np.ones((4, 1)), np.full(4, y)) for name, y in (("a", 0.25), ("b", 0.75))})
+    model = fl.Model(lambda: nn.Linear(1, 1), "mse", [lost_accuracy])
+    base = fl.experiments.Experiment(data, model, fl.algorithms.fedavg(fl.optim.SGD(0.1)), 1, test=0.5)
+    fl.experiments.Study.vary(base, {"one": {}, "two": {}}, seeds=1).run(tmp_path)
+    table = spread(read_subject(tmp_path)).tables[0]
+    row = dict(zip(table.header, table.rows[0], strict=True))
+    assert "75" in row["Worst"] and "25" in row["Best"]

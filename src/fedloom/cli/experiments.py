@@ -169,6 +169,7 @@ def _summary(outcome: "fl.experiments.Outcome") -> str:
 
 
 def _baselines(outcome: "fl.experiments.Outcome") -> list[str]:
+    from fedloom.results.gains import direction
     from fedloom.results.joining import KINDS, comparisons
 
     def said(values: dict[str, Any]) -> str:
@@ -185,6 +186,7 @@ def _baselines(outcome: "fl.experiments.Outcome") -> list[str]:
     lines = [f"Test {metric}{cut}: {said({kind: pooled[kind][metric] for kind in KINDS if kind in pooled})}."]
     found = comparisons(outcome, metric) if "local" in pooled else []
     return lines + [
-        f"  {quoted(each.client)}, on {each.rows:,} rows: {said(each.values)}. Gains by joining: {each.answer(metric)}."
+        f"  {quoted(each.client)}, on {each.rows:,} rows: {said(each.values)}. "
+        f"Gains by joining: {each.answer(direction(metric))}."
         for each in (found if len(found) <= _MOST_CLIENTS_SHOWN else ())
     ]

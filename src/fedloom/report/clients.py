@@ -16,7 +16,6 @@ from fedloom.errors import DataError
 from fedloom.report import page, words
 from fedloom.report.page import Picture, Section, Table
 from fedloom.report.subject import Cell, Record, Subject
-from fedloom.results.gains import direction
 from fedloom.results.outcome import Outcome
 
 _MOST_IN_A_PANEL = 20
@@ -72,8 +71,8 @@ def _description(outcome: Outcome) -> Description:
 
 def spread(subject: Subject) -> Section | None:
     metric, figures, rows = subject.metric, [], []
-    sign = direction(metric) or 1
-    first, last = ("Worst", "Best") if direction(metric) else ("Lowest", "Highest")
+    sign = subject.sign or 1
+    first, last = ("Worst", "Best") if subject.sign else ("Lowest", "Highest")
     order = f"from {first} to {last}".lower()
     for name, cells in subject.conditions.items():
         figure, axes = page.chart(subject.under(name), f"Clients, {order}", "Client's", metric)

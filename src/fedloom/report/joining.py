@@ -9,7 +9,7 @@ from fedloom.data.describe import short_name
 from fedloom.report import page, words
 from fedloom.report.page import Picture, Section, Table
 from fedloom.report.subject import Subject
-from fedloom.results.gains import direction, interval, is_share, mean_of
+from fedloom.results.gains import interval, is_share, mean_of
 from fedloom.results.joining import KINDS, Comparison, comparisons
 from fedloom.results.outcome import Outcome
 
@@ -50,7 +50,7 @@ def joining(subject: Subject) -> Section | None:
     found = _over_seeds(cell.outcomes, metric) if "local" in kinds else []
     if not found:
         return Section("Baselines", text, tables=tables)
-    answers = [each.answer(metric) for each in found]
+    answers = [each.answer(subject.sign) for each in found]
     text = (
         f"Of {words.counted(len(found), 'client')}, {answers.count('yes')} clearly gain in {metric} and "
         f"{answers.count('no')} clearly lose. {text} "
@@ -62,12 +62,12 @@ def joining(subject: Subject) -> Section | None:
     )
     if not any(each.interval for each in found):
         text = "No client has an interval, so no gain is clear. That takes ten test rows of a client's own."
-    shown = sorted(found, key=lambda each: direction(metric) * (each.gain or 0))[:_MOST_LISTED]
+    shown = sorted(found, key=lambda each: subject.sign * (each.gain or 0))[:_MOST_LISTED]
     whose = words.listed([words.named(name) for name in subject.names_of(cell).values()])
     caption = f"Each client's {metric}" + (f", under {whose}" if whose else "")
     caption += f": the {len(shown)} that gain least" * (len(shown) < len(found))
     columns = ["Client", "Test rows", *header, "Federated minus alone", "Interval", "Gains by joining"]
-    tables.insert(0, Table(columns, [_row(each, kinds, metric) for each in shown], caption))
+    tables.insert(0, Table(columns, [_row(each, kinds, metric, subject.sign) for each in shown], caption))
     picture = Picture("joining", _figure(shown, metric), "Each client's gain over training alone")
     return Section("Does each client gain by joining?", text, [picture], tables)
 
@@ -94,14 +94,14 @@ def _over_seeds(outcomes: Sequence[Outcome], metric: str) -> list[Comparison]:
     return found
 
 
-def _row(each: Comparison, kinds: Sequence[str], metric: str) -> list[str]:
+def _row(each: Comparison, kinds: Sequence[str], metric: str, sign: int) -> list[str]:
     return [
         each.client,
         f"{each.rows:,}",
         *(words.value(each.values[kind], metric) for kind in kinds),
         words.MISSING if each.gain is None else words.gap(each.gain, metric),
         " to ".join(words.gap(end, metric) for end in each.interval or ()) or words.MISSING,
-        each.answer(metric),
+        each.answer(sign),
     ]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import DataError, quoted
+from fedloom.results.gains import direction
 from fedloom.results.outcome import RESULT, TRAINING, Outcome, has_begun, read_outcome
 from fedloom.results.study import INDEX, StudyResult, read_study
 from fedloom.runs import RunFolder, manifest
@@ -101,6 +102,11 @@ class Subject:
     metric: str
     cells: list[Cell]
     study: StudyResult | None
+
+    @property
+    def sign(self) -> int:
+        """1 if more of the metric is better, -1 if less is, and 0 if that is not known."""
+        return self.study.sign if self.study else direction(self.metric)
 
     @property
     def records(self) -> list[Record]:

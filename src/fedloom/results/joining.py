@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from fedloom.results.gains import direction
 from fedloom.results.outcome import Outcome
 
 KINDS = {"federated": "Federated", "local": "Alone", "central": "Central"}
@@ -19,9 +18,9 @@ class Comparison(NamedTuple):
     """Federated minus alone."""
     interval: tuple[float, float] | None
 
-    def answer(self, metric: str) -> str:
-        """To the question whether it gains by joining."""
-        ends = sorted(direction(metric) * end for end in self.interval or (0, 0))
+    def answer(self, sign: int) -> str:
+        """To the question whether it gains by joining. `sign` is 1 if more is better, and -1 if less is."""
+        ends = sorted(sign * end for end in self.interval or (0, 0))
         return "yes" if ends[0] > 0 else "no" if ends[1] < 0 else "unclear"
 
 
